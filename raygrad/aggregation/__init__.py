@@ -1,0 +1,1 @@
+"""What the actors do, as plain classes that need no Ray."""

@@ -1,0 +1,1 @@
+"""The only code that knows Ray: the embedded start, the relay, the actors and the workers."""

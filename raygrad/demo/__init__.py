@@ -1,0 +1,1 @@
+"""A small GPT that shows the whole job on one machine."""

@@ -1,0 +1,1 @@
+"""Detectors: arrays of figures in, alerts out."""

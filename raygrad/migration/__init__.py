@@ -1,0 +1,1 @@
+"""Changing an optimizer's kind while keeping what it has learnt."""

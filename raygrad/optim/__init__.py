@@ -1,0 +1,1 @@
+"""Sharded optimizers: the shard layout, the exchange between ranks, and state dicts."""

@@ -1,0 +1,1 @@
+"""The mergeable record, the values made from it, and the kernels that measure tensors."""
