@@ -1,8 +1,11 @@
 from .errors import CollectiveError as CollectiveError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import LaunchError as LaunchError
+from .errors import MigrationError as MigrationError
 from .errors import NotRecordedError as NotRecordedError
 from .errors import RaygradError as RaygradError
 from .errors import RunFolderError as RunFolderError
+from .migration.kinds import OptimizerKind as OptimizerKind
+from .migration.report import MigrationReport as MigrationReport
 from .stats.measure import measure as measure
 from .stats.weight_stats import WeightStats as WeightStats

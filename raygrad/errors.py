@@ -1,5 +1,7 @@
 """The errors that raygrad raises on purpose."""
 
+from typing import Any
+
 
 class RaygradError(Exception):
     """The base of all of raygrad's own errors."""
@@ -23,3 +25,11 @@ class NotRecordedError(RaygradError, LookupError):
 
 class LaunchError(RaygradError, RuntimeError):
     """The workers could not be started, or one of them failed."""
+
+
+class MigrationError(RaygradError, RuntimeError):
+    """A migration did not happen, and the optimizer is as it was. `report` is the aborted MigrationReport, if any."""
+
+    def __init__(self, message: str, report: Any = None) -> None:
+        super().__init__(message)
+        self.report = report
