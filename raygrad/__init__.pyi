@@ -5,6 +5,7 @@ from .errors import MigrationError as MigrationError
 from .errors import NotRecordedError as NotRecordedError
 from .errors import RaygradError as RaygradError
 from .errors import RunFolderError as RunFolderError
+from .errors import UnmeasurableError as UnmeasurableError
 from .migration.kinds import OptimizerKind as OptimizerKind
 from .migration.report import MigrationReport as MigrationReport
 from .stats.measure import measure as measure

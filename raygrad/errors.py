@@ -33,3 +33,7 @@ class MigrationError(RaygradError, RuntimeError):
     def __init__(self, message: str, report: Any = None) -> None:
         super().__init__(message)
         self.report = report
+
+
+class UnmeasurableError(RaygradError, TypeError):
+    """What was given to be measured is not a tensor whose values can be read here."""

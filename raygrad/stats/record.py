@@ -3,10 +3,14 @@
 Arrays of records have the figures on their last axis. The same merge serves chunks, shards, ranks and nodes.
 """
 
+from types import ModuleType
+from typing import Any, TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Array = TypeVar("Array")
 
 # COUNT is of the finite values, and all but NONFINITE describe only those. M2 is the sum of squared deviations.
 COUNT, MEAN, M2, MIN, MAX, ZEROS, NONFINITE = range(7)
@@ -14,6 +18,9 @@ WIDTH = 7
 
 # A value of smaller magnitude counts as a zero.
 ZERO_THRESHOLD = 1e-8
+# The largest such magnitude in each precision. The nearest float32 to the threshold lies under it.
+LARGEST_ZERO_32 = float(np.float32(ZERO_THRESHOLD))
+LARGEST_ZERO_64 = float(np.nextafter(ZERO_THRESHOLD, 0))
 
 # The record of no values, which a merge leaves out.
 EMPTY = (0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0)
@@ -23,15 +30,19 @@ def empty(*shape: int) -> Floats:
     return np.tile(EMPTY, (*shape, 1))
 
 
-def merge(records: Floats) -> Floats:
-    """Merge along the first axis: [pieces, ..., WIDTH] -> [..., WIDTH]."""
-    counts, means = records[..., COUNT], records[..., MEAN]
-    merged = records.sum(axis=0)
-    mean = (counts / np.maximum(merged[..., COUNT], 1) * means).sum(axis=0)
-    merged[..., MEAN] = mean
-    merged[..., M2] += (counts * (means - mean) ** 2).sum(axis=0)
-    merged[..., MIN] = records[..., MIN].min(axis=0, initial=np.inf)
-    merged[..., MAX] = records[..., MAX].max(axis=0, initial=-np.inf)
+def merge(records: Array, xp: ModuleType = np) -> Array:
+    """Merge along the first axis: [pieces, ..., WIDTH] -> [..., WIDTH]. For a tensor, pass `xp=torch`."""
+    pieces: Any = records
+    merged = pieces.sum(axis=0)
+    if not len(pieces):
+        merged[..., MIN], merged[..., MAX] = np.inf, -np.inf
+        return merged
+    counts, means = pieces[..., COUNT], pieces[..., MEAN]
+    low, high = xp.amin(pieces[..., MIN], axis=0), xp.amax(pieces[..., MAX], axis=0)
+    mean = (counts / merged[..., COUNT].clip(min=1) * means).sum(axis=0)
+    mean = xp.where(low == high, low, mean)  # so that rounding gives equal values no spread
+    merged[..., M2] += (counts * (means - mean) * (means - mean)).sum(axis=0)
+    merged[..., MEAN], merged[..., MIN], merged[..., MAX] = mean, low, high
     return merged
 
 
