@@ -8,5 +8,7 @@ from .errors import RunFolderError as RunFolderError
 from .errors import UnmeasurableError as UnmeasurableError
 from .migration.kinds import OptimizerKind as OptimizerKind
 from .migration.report import MigrationReport as MigrationReport
+from .optim.lion import Lion as Lion
+from .optim.muon import Muon as Muon
 from .stats.measure import measure as measure
 from .stats.weight_stats import WeightStats as WeightStats
