@@ -31,9 +31,10 @@ class Dense(NamedTuple):
 
 def to_dense(tensor: Tensor) -> Dense:
     """Copies only where the values have gaps between them or a dtype outside DTYPES."""
-    if reason := why_unmeasurable(tensor):
-        raise UnmeasurableError(f"Cannot measure {reason}")
-    tensor = tensor.as_subclass(Tensor).detach() if tensor.layout == torch.strided else tensor.detach()
+    require_measurable(tensor)
+    if tensor.is_nested:
+        tensor = tensor.detach().contiguous().values()
+    tensor = tensor.detach().as_subclass(Tensor) if tensor.layout == torch.strided else tensor.detach()
     values = _stored_values(tensor)
     zeros = tensor.numel() - values.numel()
     if values.is_complex():
@@ -47,8 +48,12 @@ def to_dense(tensor: Tensor) -> Dense:
     return Dense(values, stored // max(values.numel(), 1), zeros)
 
 
-def why_unmeasurable(tensor: object) -> str | None:
-    """The end of a sentence that starts with "Cannot measure", or None if `to_dense` takes it."""
+def require_measurable(tensor: object, label: str = "") -> None:
+    if reason := _why_unmeasurable(tensor):
+        raise UnmeasurableError(f"Cannot measure {label}{reason}") from None
+
+
+def _why_unmeasurable(tensor: object) -> str | None:
     name = type(tensor).__name__
     if not isinstance(tensor, Tensor):
         advice = "Leave out parameters that have no gradient." if tensor is None else "Use torch.as_tensor() first."
@@ -58,12 +63,11 @@ def why_unmeasurable(tensor: object) -> str | None:
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return (
             f"a {name}: this subclass keeps its values elsewhere. Pass a plain tensor, such as a DTensor's "
-            "to_local() (this rank's part) or full_tensor(), or a quantized tensor's dequantize()."
+            "to_local() (this rank's part) or full_tensor(), a quantized tensor's dequantize(), "
+            "or a jagged one's values()."
         )
     if tensor.is_meta:
         return "a tensor on the meta device: it has no values. Materialize it first."
-    if tensor.is_nested:
-        return "a nested tensor: it is several tensors. Pass the parts that unbind() gives."
     if not (tensor.dtype in _WIDER or tensor.is_complex() or tensor.is_quantized):
         return f"a tensor of {tensor.dtype}: torch cannot convert its values. Unpack it to a float dtype first."
     if tensor.layout == torch.strided and tensor.numel() and (tensor.is_cpu or tensor.is_cuda):

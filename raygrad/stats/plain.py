@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from raygrad.stats import bins, record
+from raygrad.stats.batch import Batch
+from raygrad.stats.dense import to_dense
 
 # Bounds the temporaries, and keeps counts exact in float32.
 CHUNK = 1 << 22
 
 
-def records(tensors: Sequence[Tensor]) -> Tensor:
-    """[len(tensors), WIDTH] for contiguous tensors on one device. For MPS, which lacks float64, it is on the CPU."""
-    chunks = [_chunks(tensor) for tensor in tensors]
+def records(batch: Batch) -> Tensor:
+    """A record for each tensor. For MPS, which lacks float64, they are on the CPU."""
+    chunks = [_chunks(tensor) for tensor in batch.tensors]
     sums = [_scaled_sums(chunk) for pieces in chunks for chunk in pieces]
     stacked = torch.stack(sums)
     stacked = (stacked.cpu() if stacked.is_mps else stacked).double()
@@ -25,22 +27,26 @@ def records(tensors: Sequence[Tensor]) -> Tensor:
     return torch.stack([group[0] if len(group) == 1 else record.merge(group, torch) for group in groups])
 
 
-def histograms(tensors: Sequence[Tensor]) -> Tensor:
-    """[len(tensors), BINS] for contiguous tensors on one device."""
-    counts = torch.zeros(len(tensors), bins.BINS, dtype=torch.int64, device=tensors[0].device)
-    for row, tensor in zip(counts, tensors, strict=True):
+def histograms(batch: Batch) -> Tensor:
+    counts = torch.zeros(len(batch.tensors), bins.BINS + 1, dtype=torch.int64, device=batch.device)
+    for row, tensor in zip(counts, batch.tensors, strict=True):
         for chunk in _chunks(tensor):
-            values = _widen(chunk)
-            integers, mantissa, bias = (torch.int64, 52, 1023) if values.itemsize == 8 else (torch.int32, 23, 127)
-            exponent = (values.abs().view(integers) >> mantissa) - bias
-            distance = (exponent - bins.LOWEST_EXPONENT + 1).clamp(0, bins.CENTER)
-            index = bins.CENTER + torch.where(values < 0, -distance, distance)
-            row.scatter_add_(0, index.long(), values.isfinite().long())
-    return counts
+            row.scatter_add_(0, bin_of(chunk), row.new_ones(1).expand(len(chunk)))
+    return counts[:, : bins.BINS].contiguous()
+
+
+def bin_of(values: Tensor) -> Tensor:
+    """Each value's bin, or BINS for one that is not finite."""
+    values = _widen(values)
+    integers, mantissa, bias = (torch.int64, 52, 1023) if values.itemsize == 8 else (torch.int32, 23, 127)
+    exponent = (values.abs().view(integers) >> mantissa) - bias
+    distance = (exponent - bins.LOWEST_EXPONENT + 1).clamp(0, bins.CENTER)
+    return (bins.CENTER + torch.where(values < 0, -distance, distance)).where(values.isfinite(), bins.BINS).long()
 
 
 def _chunks(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.detach().view(-1).split(CHUNK)
+    flat = tensor.detach() if tensor.is_contiguous() else to_dense(tensor).values
+    return flat.view(-1).split(CHUNK)
 
 
 def _widen(chunk: Tensor) -> Tensor:
