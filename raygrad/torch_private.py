@@ -1,5 +1,8 @@
 """Every private name of torch that raygrad uses. tests/test_torch_private.py fails when one moves."""
 
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
 from torch.optim._muon import muon
 
@@ -24,4 +27,99 @@ def inner_schedulers(scheduler: object) -> list:
     return (scheduler if isinstance(scheduler, dict) else vars(scheduler)).get("_schedulers", [])
 
 
-SCHEDULER_LAST_RATES = "_last_lr"
+def backward_pass_id() -> int:
+    """Tells a nested backward pass, as in reentrant activation checkpointing, from the one around it."""
+    return torch._C._current_graph_task_id()
+
+
+def after_this_backward_pass(function: Callable[[], None]) -> None:
+    """From an autograd hook. Functions run in the order in which they were queued."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Grows with each change in place."""
+    return tensor._version
+
+
+def current_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """Without the host sync of `get_scale`."""
+    return scaler._scale
+
+
+def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name != "READY"
+
+
+def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """For each parameter that FSDP2 has gathered at least once: the sharded one, and the one that autograd sees."""
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])  # one in torch 2.11
+    for group in groups:
+        for parameter in group.fsdp_params:
+            if hasattr(parameter, "_unsharded_param"):
+                yield parameter.sharded_param, parameter._unsharded_param
+
+
+foreach_copy_ = torch._foreach_copy_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
+
+
+def is_fsdp_flattened(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False)
+
+
+def hooks_of(optimizer: torch.optim.Optimizer, event: str) -> list:
+    """`event` is step, state_dict or load_state_dict, with _pre or _post."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    step = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)  # type: ignore[attr-defined]
+
+
+def tracked_for_schedulers(step: Any) -> Any:
+    """For a `step` that calls `note_step` itself: schedulers then need not wrap it, whenever they are attached."""
+    step._wrapped_by_lr_sched = True
+    return step
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def loss_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """On the device, so that reading it does not wait."""
+    return scaler._get_scale_async()
+
+
+def scaler_findings(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> dict:
+    """The live dict of overflow flags by device that `scaler.update` reads. It is empty until `unscale_` is called."""
+    return scaler._found_inf_per_device(optimizer)
+
+
+def drop_reducer(ddp: torch.nn.parallel.DistributedDataParallel) -> None:
+    """Free the buckets and hooks of a DDP module that is kept only for `forward_without_reducer`."""
+    ddp._remove_autograd_hooks()
+    ddp.reducer = ddp.logger = None  # type: ignore[assignment]
+
+
+def forward_without_reducer(ddp: torch.nn.parallel.DistributedDataParallel, args: tuple, kwargs: dict) -> object:
+    """Buffers are broadcast when DDP would, and torch.compile still cuts its graph at DDP's buckets."""
+    if ddp.will_sync_module_buffers():
+        ddp._sync_buffers()
+    output = ddp._run_ddp_forward(*args, **kwargs)
+    ddp.require_forward_param_sync = torch.is_grad_enabled() and ddp.require_backward_grad_sync
+    return output
+
+
+def parameters_of_reducer(ddp: torch.nn.parallel.DistributedDataParallel) -> list[torch.Tensor]:
+    """Those that required gradients when it was built. Briefly takes as much memory as their gradients."""
+    return [parameter for bucket in ddp.reducer._get_zeros_like_grad_buckets() for parameter in bucket.parameters()]
+
+
+def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
+    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))

@@ -1,0 +1,3 @@
+from raygrad.cli.main import main
+
+main()

@@ -1,0 +1,27 @@
+"""Lightning comes as two packages with the same contents, and each Trainer accepts only its own package's classes."""
+
+from typing import Any, Self
+
+import lightning.pytorch
+import pytorch_lightning
+
+
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """A callback for a Trainer of either package."""
+
+    # Read by ShardedStrategy, which keeps the full all-reduce for callbacks that may touch `.grad`.
+    leaves_gradients_alone = True
+
+    @classmethod
+    def added_to(cls, trainer: Any) -> Self:
+        """The Trainer's callback of this class, which is put ahead of all others if it has none."""
+        for callback in trainer.callbacks:
+            if isinstance(callback, cls):
+                return callback
+        trainer.callbacks = [cls(), *trainer.callbacks]  # a new list, since Lightning is looping over the old one
+        return cls.added_to(trainer)
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` for one of Lightning's classes, from either package."""
+    return any(parent.__name__ in class_names for parent in type(instance).__mro__)

@@ -1,0 +1,143 @@
+"""GradientMonitor and WeightMonitor."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from raygrad.callbacks.base import RunCallback
+from raygrad.callbacks.recorder import Recorder
+from raygrad.callbacks.recording import GradientOptions, WeightOptions
+from raygrad.errors import ConfigurationError
+from raygrad.health.alert import Alert
+
+
+class _Monitor(RunCallback):
+    def __init__(self, on_alert: Callable[[Alert], object] | None, log_layers: bool) -> None:
+        super().__init__()
+        self._on_alert = _function("on_alert", on_alert, "an Alert")
+        self._log_layers = log_layers
+
+    def _join(self, trainer: Trainer, pl_module: LightningModule) -> Recorder:
+        if sum(isinstance(callback, type(self)) for callback in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ConfigurationError(f"The Trainer has two of {type(self).__name__}. One sees everything: remove one.")
+        super().setup(trainer, pl_module, "fit")
+        self.session.configure(monitored=True, **({"log_layers": True} if self._log_layers else {}))
+        if self._on_alert and self._on_alert not in self.session.announcer.handlers:
+            self.session.announcer.handlers.append(self._on_alert)
+        return Recorder.added_to(trainer)
+
+
+class GradientMonitor(_Monitor):
+    """Measures every gradient on every step, on each rank before averaging and after, and raises alerts.
+
+        monitor = raygrad.GradientMonitor()
+        L.Trainer(callbacks=[monitor]).fit(model)
+        print(monitor.run.gradients("blocks.3", rank=1))
+
+    Args:
+        explosion_threshold: A norm above this is an explosion. By default each series is judged by its recent level.
+        vanishing_threshold: A norm below this has vanished.
+        on_alert: Called on rank 0 with each of the run's alerts, on a background thread.
+        sample_ids: Takes a batch and returns its samples' ids, which alerts then carry.
+        replay_nonfinite: Run a batch whose loss is not finite again, to name the first module that failed. This costs
+            a host sync and a collective on every batch, and needs automatic optimization.
+        histogram_interval: Steps between histograms, or None for none.
+        batch_size: Samples in one rank's batch, for the noise scale. By default the first dimension of its tensors.
+        silence_timeout: Seconds without progress before a `silent_rank` alert.
+        log_layers: Also send each parameter's norms to the Trainer's loggers.
+    """
+
+    def __init__(
+        self,
+        *,
+        explosion_threshold: float | None = None,
+        vanishing_threshold: float = 1e-7,
+        on_alert: Callable[[Alert], object] | None = None,
+        sample_ids: Callable[[Any], Any] | None = None,
+        replay_nonfinite: bool = False,
+        histogram_interval: int | None = 500,
+        batch_size: int | None = None,
+        silence_timeout: float = 120.0,
+        log_layers: bool = False,
+    ) -> None:
+        super().__init__(on_alert, log_layers)
+        vanishing = _number("vanishing_threshold", vanishing_threshold, least=0)
+        explosion = explosion_threshold
+        self._settings = {
+            "vanishing_threshold": vanishing,
+            "explosion_threshold": None
+            if explosion is None
+            else _number("explosion_threshold", explosion, above=vanishing),
+            "silence_timeout": _number("silence_timeout", silence_timeout, least=1),
+        }
+        self._options = GradientOptions(
+            _count("histogram_interval", histogram_interval),
+            _function("sample_ids", sample_ids, "a batch"),
+            _count("batch_size", batch_size),
+            replay_nonfinite,
+        )
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        if self._options.replay_nonfinite and not pl_module.automatic_optimization:
+            raise ConfigurationError(
+                "replay_nonfinite=True cannot work under manual optimization, where running training_step again "
+                "would step the optimizer again. Leave it out."
+            )
+        self._join(trainer, pl_module).gradients = self._options
+        self.session.configure(**self._settings)
+
+
+class WeightMonitor(_Monitor):
+    """Measures every parameter after every step, on each rank, and alerts when replicas differ.
+
+    Args:
+        update_interval: Steps between measurements of the update-to-weight ratio, or None for none. For the length of
+            such a step each rank holds a copy of its 1/W share of the weights.
+        histogram_interval: Steps between histograms, or None for none.
+        on_alert: Called on rank 0 with each of the run's alerts, on a background thread.
+        log_layers: Also send each parameter's norms to the Trainer's loggers.
+    """
+
+    def __init__(
+        self,
+        *,
+        update_interval: int | None = 50,
+        histogram_interval: int | None = 500,
+        on_alert: Callable[[Alert], object] | None = None,
+        log_layers: bool = False,
+    ) -> None:
+        super().__init__(on_alert, log_layers)
+        self._options = WeightOptions(
+            _count("update_interval", update_interval), _count("histogram_interval", histogram_interval)
+        )
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._join(trainer, pl_module).weights = self._options
+
+
+def _number(name: str, value: float, least: float = 0, above: float | None = None) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (value >= least if above is None else value > above)):
+        bound = f"of at least {least}" if above is None else f"above {above}"
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a number {bound}.")
+    return float(value)
+
+
+def _count(name: str, value: int | None) -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1):
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1, or None.")
+    return value
+
+
+def _function(name: str, value: Callable[[Any], Any] | None, takes: str) -> Callable[[Any], Any] | None:
+    if value is not None and not callable(value):
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a function that takes {takes}.")
+    return value

@@ -1,0 +1,113 @@
+"""The monitors' shared callback, which follows each step through Lightning's hooks and hands its figures over."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from raygrad.callbacks.either import Callback
+from raygrad.callbacks.recording import GradientOptions, Recording, WeightOptions
+from raygrad.callbacks.session import Session
+from raygrad.log import logger
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def _harmless(hook: Hook) -> Hook:
+    """A fault in watching costs figures, never the run."""
+
+    @torch.compiler.disable
+    @functools.wraps(hook)
+    def guarded(self: "Recorder", *args: Any, **kwargs: Any) -> None:
+        try:
+            hook(self, *args, **kwargs)
+        except Exception as error:
+            self.give_up(error)
+
+    return guarded  # type: ignore[return-value]
+
+
+class Recorder(Callback):
+    def __init__(self) -> None:
+        self.gradients: GradientOptions | None = None
+        self.weights: WeightOptions | None = None
+        self._recording: Recording | None = None
+        self._given_up = False
+
+    def give_up(self, error: Exception) -> None:
+        logger.warning("raygrad stops measuring on this rank. Training goes on.", exc_info=error)
+        self._given_up = True
+        self._detach()
+
+    @override
+    @_harmless
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._recording is None and not self._given_up and (self.gradients or self.weights):
+            self._recording = Recording(trainer, Session.of(trainer), self.gradients, self.weights, self.give_up)
+        if self._recording:
+            self._recording.start_batch(batch, batch_idx)
+
+    @override
+    @_harmless
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._recording:
+            self._recording.start_backward(loss)
+
+    @override
+    @_harmless
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recording:
+            self._recording.end_backward()
+
+    @override
+    @_harmless
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._recording:
+            self._recording.start_step(optimizer)
+
+    @override
+    @_harmless
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if self._recording:
+            self._recording.end_batch()
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._interrupt_timing()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._interrupt_timing()
+
+    @override
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._reset()
+
+    @override
+    @_harmless
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        try:
+            if self._recording:
+                self._recording.abandon_step()
+        finally:
+            self._reset()
+
+    def _interrupt_timing(self) -> None:
+        if self._recording:
+            self._recording.stopwatch.lose_track()
+
+    def _detach(self) -> None:
+        if self._recording:
+            self._recording.detach()
+        self._recording = None
+
+    def _reset(self) -> None:
+        self._detach()
+        self.gradients, self.weights, self._given_up = None, None, False

@@ -1,0 +1,285 @@
+"""One fit's measuring: what is taken at which point of a step.
+
+    start_batch -> (start_backward -> end_backward)... -> start_step -> the optimizer's step -> end_batch
+
+Under manual optimization a batch may hold several steps, and LBFGS reaches start_step many times within one.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from lightning.pytorch import Trainer
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from raygrad import lightning_private
+from raygrad.callbacks.replay import Replay
+from raygrad.callbacks.session import Session
+from raygrad.callbacks.terrain import Terrain
+from raygrad.optim.sharded import ShardedOptimizer
+from raygrad.probes import transfer
+from raygrad.probes.accumulation import Accumulation, Pass, own_is_mixed
+from raygrad.probes.batches import count_samples
+from raygrad.probes.draft import Draft
+from raygrad.probes.gradients import GradientProbe
+from raygrad.probes.shares import Shares, local
+from raygrad.probes.stopwatch import Stopwatch
+from raygrad.probes.tap import Tap
+from raygrad.probes.transfer import Measurement
+from raygrad.probes.weights import WeightProbe
+from raygrad.stats.step import COMPUTE, DATA, UPDATE, WAIT
+
+
+@dataclass(frozen=True)
+class GradientOptions:
+    histogram_interval: int | None
+    sample_ids: Callable[[Any], Any] | None
+    batch_size: int | None
+    replay_nonfinite: bool
+
+
+@dataclass(frozen=True)
+class WeightOptions:
+    update_interval: int | None
+    histogram_interval: int | None
+
+
+@dataclass
+class _Followed:
+    """One of the Trainer's optimizers, as last seen: a migration replaces it, and unfreezing may add a group."""
+
+    optimizer: Optimizer
+    indices: list[int | None]
+    members: NDArray[np.bool_]
+    hooks: list[RemovableHandle]
+
+    def is_still(self, optimizer: Optimizer) -> bool:
+        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        return optimizer is self.optimizer and size == len(self.indices)
+
+    def unhook(self) -> None:
+        for hook in self.hooks:
+            hook.remove()
+
+
+class Recording:
+    def __init__(
+        self,
+        trainer: Trainer,
+        session: Session,
+        gradients: GradientOptions | None,
+        weights: WeightOptions | None,
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._trainer, self._session, self._options, self._on_error = trainer, session, gradients, on_error
+        self._note = session.announcer.note
+        self._automatic = trainer.lightning_module.automatic_optimization
+        self._parameters = parameters = list(session.parameters.values())
+        self._terrain = terrain = Terrain(trainer, parameters, session.frozen_at_start)
+        self.stopwatch = Stopwatch(trainer.strategy.root_device)
+        self._tap = Tap(self._own_gradients_done, on_error)
+        self._tap.measures, self._tap.at_once = bool(gradients) and terrain.has_own, terrain.own_is_fleeting
+        self._gradients = self._weights = None
+        if terrain.has_tensors:
+            shares = Shares(parameters, trainer.global_rank, trainer.world_size)
+            self._gradients = gradients and GradientProbe(parameters, shares, gradients.histogram_interval)
+            self._weights = weights and WeightProbe(shares, weights.update_interval, weights.histogram_interval)
+            if gradients and not terrain.has_own:
+                self._note("raygrad records no rank's own gradient: under tensor parallelism there is none.")
+        else:
+            name = type(trainer.strategy).__name__
+            self._note(f"raygrad records losses and times only: {name} hides the weights and gradients.")
+        self._followed: dict[int, _Followed] = {}
+        self._accumulations: dict[int, Accumulation] = defaultdict(Accumulation)
+        self._batch: tuple[int, float, Any] = (0, math.nan, None)  # its index, size and sample ids
+        self._replay: Replay | None = None
+        self._pass: tuple[Pass, Tensor] | None = None
+        self._draft: Draft | None = None
+        self._measure_clipped = False
+
+    def detach(self) -> None:
+        self._tap.detach()
+        for followed in self._followed.values():
+            followed.unhook()
+
+    def start_batch(self, batch: Any, batch_idx: int) -> None:
+        self.stopwatch.lap(DATA)
+        self._follow_optimizers()
+        options = self._options
+        ids = options.sample_ids(batch) if options and options.sample_ids else None
+        size = (options and options.batch_size) or count_samples(batch)
+        self._batch = batch_idx, size, transfer.to_host(ids) if isinstance(ids, Tensor) else ids
+        if options and options.replay_nonfinite:
+            self._replay = Replay(self._trainer, batch, batch_idx)
+
+    def start_backward(self, loss: Tensor) -> None:
+        self._close_finished_step()
+        for accumulation in self._accumulations.values():
+            accumulation.forget_if_zeroed()
+        if self._gradients:
+            self._gradients.forget()
+        self._tap.attach(self._terrain.autograd_leaves())
+        self._tap.open()
+        scale = self._terrain.scale()
+        is_whole = not isinstance(loss, DTensor) or all(placement.is_replicate() for placement in loss.placements)
+        backward = Pass(
+            *self._batch,
+            loss=transfer.to_host(local(loss.mean() if loss.ndim else loss)) if is_whole else None,
+            loss_factor=self._trainer.accumulate_grad_batches,
+            scale=None if scale is None else transfer.to_host(scale),
+            averages=self._terrain.next_backward_averages(),
+        )
+        self._pass = backward, loss.detach()
+
+    def _own_gradients_done(self) -> None:
+        self.stopwatch.lap(COMPUTE)
+        self._session.enter("gradient exchange", self._trainer)
+
+    def end_backward(self) -> None:
+        if self._pass is None:
+            return
+        (backward, loss), self._pass = self._pass, None
+        order, records = self._tap.close()
+        self.stopwatch.lap(WAIT if order else COMPUTE)
+        backward.order = order
+        backward.own = None if records is None else Measurement(order, records, backward.scale)
+        for index, followed in self._followed.items():
+            reached = next((self._parameters[one] for one in order if followed.members[one]), None)
+            if reached is not None or not order:
+                self._accumulations[index].add(backward, reached)
+        if self._replay:
+            backward.failed_module = self._replay.failed_module(loss)
+        more_to_come = self._automatic and lightning_private.is_accumulating(self._trainer)
+        if self._gradients and self._terrain.averages_in_grad and not more_to_come and self._draft is None:
+            own = backward.own if self._terrain.own_is_averaged else None
+            self._gradients.measure(self._trainer.global_step, self._terrain.scale(), own)
+
+    def start_step(self, optimizer: Optimizer) -> None:
+        trainer = self._trainer
+        self._close_finished_step()
+        self._follow_optimizers()
+        index = next((index for index, one in self._followed.items() if one.optimizer is optimizer), None)
+        if index is None:
+            return
+        passes = self._accumulations[index].take()
+        if self._draft:  # the closure again; the step's gradient is that of its first call
+            return
+        if not self._terrain.averages_in_grad:
+            self.stopwatch.lap(WAIT)
+        lr, log_step = optimizer.param_groups[0].get("lr"), lightning_private.logger_step(trainer)
+        is_logged = trainer.log_every_n_steps and (log_step + 1) % trainer.log_every_n_steps == 0
+        self._draft = draft = Draft(
+            trainer.global_step,
+            index,
+            trainer.current_epoch,
+            self._batch[0],
+            trainer.global_rank,
+            transfer.to_host(lr) if isinstance(lr, Tensor) else math.nan if lr is None else lr,
+            self._followed[index].members,
+            log_step if is_logged else None,
+            passes,
+        )
+        if self._gradients:
+            self._take_gradients(self._gradients, draft, self._followed[index])
+        if self._weights and not self._weights.before_step(draft):
+            self._note("raygrad leaves out the update ratio while the GPU has no room for a copy of the weights.")
+
+    def _take_gradients(self, probe: GradientProbe, draft: Draft, followed: _Followed) -> None:
+        terrain, optimizer = self._terrain, followed.optimizer
+        unannounced, self._tap.saw_unannounced = self._tap.saw_unannounced, False
+        draft.watches_gradients, draft.alone = True, self._trainer.world_size == 1
+        draft.own_is_known = terrain.has_own and not unannounced
+        if not draft.alone and terrain.has_own and (unannounced or own_is_mixed(draft.passes)):
+            self._note(
+                "raygrad records no rank's own gradient for a step in which the ranks average more than one backward "
+                "pass, or run one without manual_backward."
+            )
+        self._measure_clipped = False
+        if isinstance(optimizer, ShardedOptimizer) and not terrain.averages_in_grad:
+            probe.fill_from_pieces(draft, followed.indices, optimizer)
+            return
+        if reason := terrain.why_not_averaged(not draft.passes or draft.passes[-1].averages):
+            self._note(f"raygrad records no averaged gradient where there is none: {reason}.")
+            return
+        if unannounced or not draft.passes or not probe.is_current(np.flatnonzero(followed.members).tolist()):
+            probe.measure(draft.step, terrain.scale(optimizer))
+        probe.fill(draft)
+        if draft.gradient is None:
+            self._note("raygrad records no gradients that are laid out over the ranks otherwise than their weights.")
+        if terrain.clips_by_norm_alone and None not in followed.indices:
+            draft.clip_limit = terrain.clip_limit
+        else:
+            self._measure_clipped = bool(terrain.clip_limit or terrain.code_may_clip)
+
+    def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lightning clips just before `step`, or else at the end of the closure that it passes in."""
+        closure = kwargs.get("closure")
+
+        def then_measure() -> Any:
+            loss = closure() if closure else None
+            if self._measure_clipped and self._draft and self._gradients:
+                self._measure_clipped = False
+                try:
+                    self._gradients.fill_clipped(self._draft, self._terrain.scale(optimizer))
+                except Exception as error:
+                    self._on_error(error)
+            return loss
+
+        if closure:
+            return args, kwargs | {"closure": then_measure}
+        return then_measure()
+
+    def end_batch(self) -> None:
+        self._replay = None
+        self._close_step()
+        if not self._automatic:
+            self.stopwatch.lap(UPDATE)
+
+    def abandon_step(self) -> None:
+        """An exception is ending the run, and the gradients of this step may well say why."""
+        if draft := self._draft:
+            self._send(draft)
+
+    def _close_finished_step(self) -> None:
+        if self._draft and self._draft.step != self._trainer.global_step:
+            self._close_step()
+
+    def _close_step(self) -> None:
+        if (draft := self._draft) is None:
+            return
+        optimizer = self._followed[draft.optimizer].optimizer
+        if isinstance(optimizer, ShardedOptimizer) and optimizer.clipped_norm is not None:
+            draft.clipped_norm = transfer.to_host(optimizer.clipped_norm)
+        if self._weights:
+            self._weights.after_step(draft)
+        if self._automatic:
+            self.stopwatch.lap(UPDATE)
+        self._send(draft)
+
+    def _send(self, draft: Draft) -> None:
+        self._draft = None
+        draft.laps, draft.done = self.stopwatch.take(), transfer.mark(self._trainer.strategy.root_device)
+        self._session.send(draft.step, draft)
+
+    def _follow_optimizers(self) -> None:
+        for index, optimizer in enumerate(self._trainer.optimizers):
+            if known := self._followed.get(index):
+                if known.is_still(optimizer):
+                    continue
+                known.unhook()
+            indices = self._terrain.indices_of(optimizer)
+            if None in indices:
+                self._note("raygrad's figures leave out parameters that the module did not have when fit began.")
+            members = np.zeros(len(self._parameters), bool)
+            members[[one for one in indices if one is not None]] = True
+            hooks = [optimizer.register_step_pre_hook(self._before_update)]
+            if not self._automatic:
+                hooks.append(optimizer.register_step_post_hook(lambda *_: self.stopwatch.lap(UPDATE)))
+            self._followed[index] = _Followed(optimizer, indices, members, hooks)

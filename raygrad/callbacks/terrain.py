@@ -1,0 +1,91 @@
+"""What a Trainer's setup lets the monitors measure, and where."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from raygrad import torch_private
+from raygrad.callbacks.either import is_a
+
+_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+
+
+class Terrain:
+    def __init__(self, trainer: Trainer, parameters: Sequence[nn.Parameter], frozen: Sequence[nn.Parameter]) -> None:
+        strategy, module = trainer.strategy, trainer.lightning_module
+        self._trainer, self._parameters, self._frozen = trainer, parameters, frozen
+        self._ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
+        self._fsdp = [part for part in module.modules() if isinstance(part, FSDPModule)]
+        self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+
+        # FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own.
+        known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+        self.has_tensors = known and not is_a(strategy, "DeepSpeedStrategy")
+        self.averages_in_grad: bool = getattr(strategy, "averages_in_grad", True)
+        self.own_is_averaged = trainer.world_size == 1 and not (self._ddp or self._fsdp)
+        # Under tensor parallelism, ranks share a batch and none has a gradient of its own.
+        whole = not any(isinstance(parameter, DTensor) for parameter in parameters)
+        only_fsdp = bool(self._fsdp) and all(_is_data_parallel(parameter) for parameter in parameters)
+        self.has_own = self.has_tensors and (whole or only_fsdp)
+        in_place = self._ddp is not None and (self._ddp.gradient_as_bucket_view or self._ddp.static_graph)
+        self.own_is_fleeting = in_place or bool(self._fsdp)
+
+        hooks_edit = any(_overrides(owner) for owner in (module, *trainer.callbacks))
+        self.code_may_clip = hooks_edit or not module.automatic_optimization
+        self.clip_limit: float | None = trainer.gradient_clip_val or None
+        # In 16 bits, torch's clipping is too coarse for its result to follow from the norm before it.
+        precise = all(parameter.dtype in (torch.float32, torch.float64) for parameter in parameters)
+        self.clips_by_norm_alone = precise and trainer.gradient_clip_algorithm != "value" and not self.code_may_clip
+
+    def autograd_leaves(self) -> Iterator[tuple[int, Tensor]]:
+        """The tensors into which the backward pass puts this rank's own gradients."""
+        if not self._fsdp:
+            yield from enumerate(self._parameters) if self.has_tensors else ()
+            return
+        yield from ((index, one) for index, one in enumerate(self._parameters) if not isinstance(one, DTensor))
+        for module in self._fsdp:
+            for sharded, gathered in torch_private.gathered_parameters(module):  # type: ignore[arg-type]
+                if id(sharded) in self._index:
+                    yield self._index[id(sharded)], gathered
+
+    def indices_of(self, optimizer: Optimizer) -> list[int | None]:
+        """In the order of its groups. None for a parameter that the module did not have at the start."""
+        return [self._index.get(id(parameter)) for group in optimizer.param_groups for parameter in group["params"]]
+
+    def next_backward_averages(self) -> bool:
+        if self._trainer.world_size == 1 and not self._fsdp:
+            return False
+        return bool(self._fsdp) or (self._ddp is not None and self._ddp.require_backward_grad_sync)
+
+    def why_not_averaged(self, last_pass_averaged: bool) -> str | None:
+        if self._ddp is None or self._trainer.world_size == 1:
+            return None
+        if any(parameter.grad is not None for parameter in self._frozen):
+            return "DDP does not average the gradients of parameters that were frozen when fit began"
+        return None if last_pass_averaged else "the step's last backward pass did not synchronise"
+
+    def scale(self, optimizer: Optimizer | None = None) -> Tensor | None:
+        """What a loss scaler has multiplied the loss by; with an optimizer, what its gradients still are."""
+        if self._scaler is None or (optimizer is not None and torch_private.is_unscaled(self._scaler, optimizer)):
+            return None
+        return torch_private.current_scale(self._scaler)
+
+
+def _is_data_parallel(parameter: Tensor) -> bool:
+    """FSDP2's own layouts: sharded along the mesh's last dimension, and replicated along any other."""
+    return not isinstance(parameter, DTensor) or all(one.is_replicate() for one in parameter.placements[:-1])
+
+
+def _overrides(owner: Any) -> bool:
+    if getattr(owner, "leaves_gradients_alone", False):
+        return False
+    hooks = (getattr(owner, name) for name in _GRADIENT_HOOKS if hasattr(owner, name))
+    return any(not hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)

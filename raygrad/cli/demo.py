@@ -1,0 +1,35 @@
+"""raygrad demo."""
+
+from pathlib import Path
+
+from rich.console import Console
+
+from raygrad.cli import tables
+from raygrad.demo import job
+from raygrad.errors import ConfigurationError
+from raygrad.store.manifest import RUNS_FOLDER
+
+_LEAST_STEPS = 40
+
+
+def demo(steps: int = 400, storage_path: Path = Path(RUNS_FOLDER)) -> None:
+    """Train a small GPT on two workers, watch every gradient, and change from Adam to Lion halfway.
+
+    Args:
+        steps: Optimizer steps in all.
+        storage_path: Where the run's folder is made.
+    """
+    if steps < _LEAST_STEPS:
+        raise ConfigurationError(f"--steps={steps} leaves no time to migrate: give at least {_LEAST_STEPS}.")
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    console.print(f"Starting Ray and {job.WORKERS} workers, to train a small GPT on Python's standard library.")
+    run = job.run(steps, storage_path)
+
+    loss, window = run.history()["loss"], steps // 20
+    console.print(f"\nLoss: {loss[0]:.2f} at the start", end="")
+    for report in run.migrations():
+        before = loss[: report.step].tail(window).mean()
+        console.print(f", {before:.2f} before the change to {report.to_kind}", end="")
+    console.print(f", {loss.tail(window).mean():.2f} at the end.\n")
+    console.print(tables.layers(run), tables.ranks(run), soft_wrap=False)
+    console.print(f"Run folder: {run.folder}")

@@ -1,0 +1,21 @@
+"""The raygrad command. Each subcommand is a function, whose signature and docstring make its arguments and help."""
+
+import sys
+from collections.abc import Callable
+
+from jsonargparse import auto_cli
+
+from raygrad.cli.demo import demo
+from raygrad.cli.migrate import migrate
+from raygrad.errors import RaygradError
+
+COMMANDS: list[Callable[..., None]] = [demo, migrate]
+
+
+def main(args: list[str] | None = None) -> None:
+    try:
+        auto_cli(COMMANDS, args, prog="raygrad")
+    except RaygradError as error:
+        sys.exit(f"raygrad: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

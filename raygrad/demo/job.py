@@ -1,0 +1,52 @@
+"""The demo's launch: two workers train the GPT, and halfway the driver asks them to change to Lion."""
+
+import threading
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import raygrad
+from raygrad.store.manifest import FILE_NAME, new_name
+
+WORKERS = 2
+
+
+def train(steps: int, use_gpu: bool) -> None:
+    import lightning as L  # here, since only the workers need it
+
+    from raygrad.demo.gpt import GPT
+    from raygrad.demo.text import PythonSource
+
+    warnings.filterwarnings("ignore", ".*does not have many workers")  # the text is in memory
+    L.seed_everything(0, verbose=False)
+    trainer = L.Trainer(
+        accelerator="gpu" if use_gpu else "cpu",
+        strategy=raygrad.ShardedStrategy(),
+        callbacks=[raygrad.GradientMonitor(), raygrad.WeightMonitor(), raygrad.OptimizerMigration()],
+        gradient_clip_val=1.0,
+        max_steps=steps,
+        limit_train_batches=steps,
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(GPT(), PythonSource())
+
+
+def run(steps: int, storage_path: Path) -> raygrad.Run:
+    import torch
+
+    use_gpu, name = torch.cuda.device_count() >= WORKERS, new_name()
+    threading.Thread(target=_ask_for_lion, args=(storage_path / name, steps // 2), daemon=True).start()
+    raygrad.launch(
+        partial(train, steps, use_gpu), num_workers=WORKERS, use_gpu=use_gpu, storage_path=storage_path, name=name
+    )
+    return raygrad.Run.open(storage_path / name)
+
+
+def _ask_for_lion(folder: Path, step: int) -> None:
+    """As anyone could from another shell. Rank 0 prints the report."""
+    while not (folder / FILE_NAME).exists():
+        time.sleep(0.02)
+    raygrad.Run.open(folder).migrate("lion", step=step)

@@ -1,0 +1,25 @@
+"""Every private name of Lightning that raygrad uses. tests/test_lightning_private.py fails when one moves."""
+
+from typing import Any, NamedTuple
+
+
+def logger_step(trainer: Any) -> int:
+    """The step under which `self.log` files this batch. With several optimizers it is not `global_step`."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether another batch is to be added to the gradients before the optimizer steps."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+class DDPOptions(NamedTuple):
+    has_comm_hook: bool
+    replicas_are_equal: bool  # no local SGD, and no process group of DDP's own
+    timeout: Any
+
+
+def ddp_options(strategy: Any) -> DDPOptions:
+    """What a DDPStrategy was built with."""
+    equal = strategy._model_averaging_period is None and strategy._ddp_kwargs.get("process_group") is None
+    return DDPOptions(strategy._ddp_comm_hook is not None or not equal, equal, strategy._timeout)

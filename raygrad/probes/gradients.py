@@ -1,0 +1,79 @@
+"""Measuring this rank's share of the averaged gradient."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from raygrad.optim.sharded import ShardedOptimizer
+from raygrad.probes import transfer
+from raygrad.probes.draft import Draft
+from raygrad.probes.shares import Shares
+from raygrad.probes.transfer import Measurement
+from raygrad.probes.weights import is_due
+from raygrad.stats.histogram import histogram
+from raygrad.stats.measure import measure_records
+
+
+class GradientProbe:
+    """`.grad` is measured right after the backward pass, since code may clip it at any time from then on.
+
+    Wherever a `scale` is passed, it is what a loss scaler has left the gradients multiplied by.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], shares: Shares, histogram_interval: int | None) -> None:
+        self._parameters, self._shares, self._histogram_interval = parameters, shares, histogram_interval
+        self._measurement: Measurement | None = None
+        self._histograms: tuple[list[int], Tensor] | None = None
+        self._measured: list[weakref.ref[Tensor] | None] | None = None  # the tensors that `.grad` held
+
+    def measure(self, step: int, scale: Tensor | None, own: Measurement | None = None) -> None:
+        """`own`, if given, is a measurement of the same tensors, which saves a pass if it covers them all."""
+        self._measured = [None if (grad := one.grad) is None else weakref.ref(grad) for one in self._parameters]
+        self._measurement = self._histograms = None
+        if (found := self._shares.gradients()) is None:
+            return
+        indices, gradients = found
+        self._measurement = own if own and sorted(own.indices) == indices else _measure(indices, gradients, scale)
+        if is_due(step, self._histogram_interval):
+            self._histograms = indices, _histograms(gradients, scale)
+
+    def forget(self) -> None:
+        self._measured = None
+
+    def is_current(self, indices: Sequence[int]) -> bool:
+        """Clipping changes a gradient in place. Another tensor in `.grad` is another gradient."""
+        if self._measured is None:
+            return False
+        pairs = ((self._measured[index], self._parameters[index].grad) for index in indices)
+        return all(then is None if now is None else then is not None and then() is now for then, now in pairs)
+
+    def fill(self, draft: Draft) -> None:
+        draft.gradient = self._measurement
+        if self._histograms and is_due(draft.step, self._histogram_interval):
+            draft.histograms["gradients"] = self._histograms
+
+    def fill_from_pieces(self, draft: Draft, indices: Sequence[int | None], optimizer: ShardedOptimizer) -> None:
+        """From a sharded optimizer, which alone has the average, and has measured its pieces of it for clipping."""
+        rows = [row for row, index in enumerate(indices) if index is not None]
+        known = [index for index in indices if index is not None]
+        draft.gradient = Measurement(known, optimizer.gradient_records(), rows=rows)
+        if is_due(draft.step, self._histogram_interval):
+            pieces = zip(indices, optimizer.gradient_pieces(), strict=True)
+            held = {index: piece for index, piece in pieces if index is not None and piece is not None}
+            draft.histograms["gradients"] = list(held), _histograms(list(held.values()), None)
+
+    def fill_clipped(self, draft: Draft, scale: Tensor | None) -> None:
+        if found := self._shares.gradients():
+            draft.clipped = _measure(*found, scale)
+
+
+def _measure(indices: list[int], gradients: list[Tensor], scale: Tensor | None) -> Measurement:
+    return Measurement(indices, measure_records(gradients), None if scale is None else transfer.to_host(scale))
+
+
+def _histograms(gradients: list[Tensor], scale: Tensor | None) -> Tensor:
+    if scale is None or not gradients:
+        return transfer.to_host(histogram(gradients))
+    return transfer.to_host(torch.cat([histogram([gradient / scale]) for gradient in gradients]))

@@ -1,0 +1,56 @@
+"""Beginning a stretch of training in a run folder."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from raygrad.errors import RunFolderError
+from raygrad.store import files, latest, tables
+from raygrad.store.manifest import FILE_NAME, Attempt, Manifest
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """Where training stood: what a checkpoint keeps of its run."""
+
+    folder: Path
+    attempt: int
+    series: bytes | None  # latest.encode_series
+
+
+def begin(folder: Path, shapes: dict[str, list[int]], attempt: Attempt, lineage: Lineage | None) -> Manifest:
+    """Add an attempt to the run in `folder`, or start one there that takes over the history of `lineage`."""
+    earlier = []
+    if (folder / FILE_NAME).exists():
+        earlier = Manifest.read(folder).attempts
+    elif lineage:
+        earlier = _inherit(lineage, folder)
+    manifest = Manifest(shapes, [*earlier, attempt])
+    outdated = list((folder / "latest").glob("*.parquet"))
+    if lineage and lineage.series:
+        files.write_bytes(latest.path_of(folder, "gradients", manifest.attempt), lineage.series)
+    manifest.write(folder)
+    for path in outdated:
+        path.unlink(missing_ok=True)
+    return manifest
+
+
+def _inherit(lineage: Lineage, folder: Path) -> list[Attempt]:
+    """A copy, so that the earlier run stays as it was however often its checkpoints are resumed."""
+    try:
+        attempts = Manifest.read(lineage.folder).attempts[: lineage.attempt + 1]
+    except (RunFolderError, OSError):
+        return []  # the checkpoint has moved away from its run
+    paths = [
+        path
+        for table in tables.SCHEMAS
+        for made_in, path in tables.parts(lineage.folder, table)
+        if made_in < len(attempts)
+    ]
+    paths += [
+        path for path in lineage.folder.glob("migrations/*.json") if files.read_json(path)["attempt"] < len(attempts)
+    ]
+    for path in paths:
+        (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / path.parent.name / path.name)
+    return attempts

@@ -1,0 +1,103 @@
+"""The manifest, which makes a folder a run. Only rank 0 writes it."""
+
+import dataclasses
+import os
+import socket
+import time
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from raygrad.errors import RunFolderError
+from raygrad.store import files
+
+FORMAT = 1
+FILE_NAME = "raygrad.json"
+RUNS_FOLDER = "raygrad_runs"
+_SEARCH_DEPTH = 4
+
+
+@dataclass
+class Attempt:
+    """One stretch of training. A resume or a restart begins another, whose steps replace those from its first on."""
+
+    first_step: int
+    nodes: list[str]  # the host of each rank
+    end_step: int | None = None
+    monitored: bool = False
+    takes_orders: bool = False
+    alike_hardware: bool = True
+    explosion_threshold: float | None = None
+    vanishing_threshold: float = 1e-7
+    silence_timeout: float = 120.0
+    log_layers: bool = False
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    started: float = field(default_factory=time.time)
+
+
+@dataclass
+class Manifest:
+    shapes: dict[str, list[int]]  # by parameter name
+    attempts: list[Attempt]
+    state: Literal["running", "finished", "failed"] = "running"
+
+    @property
+    def attempt(self) -> int:
+        return len(self.attempts) - 1
+
+    def horizon(self, attempt: int) -> float:
+        """The first of this attempt's steps that a later attempt replaced."""
+        return min((later.first_step for later in self.attempts[attempt + 1 :]), default=float("inf"))
+
+    def has_ended(self) -> bool:
+        """A killed run says that it is running, which only its own host can see through."""
+        latest = self.attempts[-1]
+        return self.state != "running" or (latest.host == socket.gethostname() and not psutil.pid_exists(latest.pid))
+
+    def write(self, folder: Path) -> None:
+        files.write_json(folder / FILE_NAME, {"format": FORMAT, **dataclasses.asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Manifest":
+        path = folder / FILE_NAME
+        try:
+            content = files.read_json(path)
+            if content["format"] > FORMAT:
+                raise RunFolderError(
+                    f"{folder} has format {content['format']}, and this raygrad reads up to {FORMAT}. Upgrade raygrad."
+                )
+            return cls(content["shapes"], [Attempt(**attempt) for attempt in content["attempts"]], content["state"])
+        except FileNotFoundError:
+            raise RunFolderError(f"{folder} holds no run: it has no {FILE_NAME}.") from None
+        except (KeyError, TypeError) as error:
+            raise RunFolderError(f"{path} is not a raygrad manifest: {error!r}") from error
+
+
+def new_name() -> str:
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
+
+
+def find_run(folder: Path) -> Path:
+    """The folder itself if it is a run, or else the run below it that started last."""
+    if (folder / FILE_NAME).exists():
+        return folder
+    if not folder.is_dir():
+        raise RunFolderError(f"{folder} is not a folder. Give a run's folder, or one above it.")
+    runs = [path.parent for depth in range(1, _SEARCH_DEPTH + 1) for path in folder.glob("*/" * depth + FILE_NAME)]
+    if not runs:
+        raise RunFolderError(
+            f"There is no run in {folder}, nor up to {_SEARCH_DEPTH} folders below it. "
+            "A run appears under the Trainer's default_root_dir when training starts."
+        )
+    return max(runs, key=_started)
+
+
+def _started(run: Path) -> float:
+    try:
+        return Manifest.read(run).attempts[-1].started
+    except RunFolderError:  # reported if it is the one chosen, and no obstacle otherwise
+        return (run / FILE_NAME).stat().st_mtime
