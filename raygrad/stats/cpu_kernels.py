@@ -222,7 +222,7 @@ def _measure_block(address: int, size: int, kind: int, shift: float, quick: bool
         m2 = squares - total * total / count
         if low == high and squares < np.inf:
             return count, low, 0.0, low, high, zeros, 0.0
-        if 1e-26 < squares < 4 * m2:
+        if 1e-26 < squares < 2 * m2:  # no underflow, no overflow, and at most one bit cancelled
             return count, shift + total / count, m2, low, high, zeros, 0.0
 
     for _ in range(3):  # a shift that is far off gives a better one, which gives one that is close enough

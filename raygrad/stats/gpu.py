@@ -65,7 +65,7 @@ class Merge:
 
     def __init__(self, starts: Integers, stops: Integers, device: torch.device) -> None:
         self._levels = []
-        while (stops - starts).max() > GROUP:
+        while (stops - starts).max(initial=0) > GROUP:
             groups = -((starts - stops) // GROUP)
             ends = groups.cumsum()
             cuts = np.repeat(starts - (ends - groups) * GROUP, groups) + np.arange(ends[-1]) * GROUP
