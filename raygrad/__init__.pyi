@@ -1,3 +1,6 @@
+from .callbacks.migration import OptimizerMigration as OptimizerMigration
+from .callbacks.migration_rules import OnAlert as OnAlert
+from .callbacks.migration_rules import OnPlateau as OnPlateau
 from .callbacks.monitors import GradientMonitor as GradientMonitor
 from .callbacks.monitors import WeightMonitor as WeightMonitor
 from .errors import CollectiveError as CollectiveError
@@ -28,6 +31,3 @@ from .stats.gradient_statistics import GradientStatistics as GradientStatistics
 from .stats.measure import measure as measure
 from .stats.weight_stats import WeightStats as WeightStats
 from .strategy.sharded import ShardedStrategy as ShardedStrategy
-from .callbacks.migration import OptimizerMigration as OptimizerMigration
-from .callbacks.migration_rules import OnAlert as OnAlert
-from .callbacks.migration_rules import OnPlateau as OnPlateau

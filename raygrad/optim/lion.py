@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from raygrad.errors import ConfigurationError
+from raygrad.optim import shardable
 from raygrad.torch_private import foreach_add_, foreach_lerp, foreach_lerp_, foreach_mul_, foreach_neg, foreach_sign_
 
 # The one temporary of a step covers this many elements: it stays in a CPU's cache, and is small beside a GPU's memory.
@@ -84,3 +85,6 @@ def _update(batch: list[tuple[torch.Tensor, ...]], group: dict[str, Any]) -> Non
         foreach_mul_(weights, 1 - lr * group["weight_decay"])
     foreach_add_(weights, directions, alpha=-lr)
     foreach_lerp_(momenta, gradients, 1 - memory)
+
+
+shardable.register(Lion)

@@ -8,6 +8,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from raygrad.errors import ConfigurationError
+from raygrad.optim import shardable
 from raygrad.torch_private import functional_muon
 
 _MUON_KEYS = ("lr", "weight_decay", "momentum", "nesterov", "ns_coefficients", "eps", "ns_steps", "adjust_lr_fn")
@@ -45,6 +46,13 @@ class Muon(torch.optim.Optimizer):
         torch.optim.AdamW([torch.empty(1)], betas=adamw_betas, eps=adamw_eps)
         defaults |= {"adamw_lr_ratio": adamw_lr_ratio, "adamw_betas": adamw_betas, "adamw_eps": adamw_eps}
         super().__init__(params, defaults)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # torch.optim.Muon's state dict has no settings for AdamW
+            group.update(
+                {key: value for key, value in self.defaults.items() if key.startswith("adamw") and key not in group}
+            )
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -110,3 +118,6 @@ def hidden_matrices(model: torch.nn.Module, parameters: Sequence[torch.Tensor] |
     excluded = {parameter for layer in outer for parameter in layer.parameters(recurse=False)}
     chosen = model.parameters() if parameters is None else parameters
     return [each.ndim == 2 and not each.is_complex() and each not in excluded for each in chosen]
+
+
+shardable.register(Muon, whole=takes_muon, listed=("matrices",))

@@ -1,0 +1,113 @@
+"""The neutral state, and what a kind must say to be converted to and from it."""
+
+import abc
+import dataclasses
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from raygrad.migration.factors import Factors
+
+Group = Mapping[str, Any]
+State = dict[str, Any]
+
+
+@dataclasses.dataclass
+class NeutralState:
+    """What any optimizer may know of a flat range of one parameter. The moments are free of start-up bias."""
+
+    momentum: torch.Tensor | None = None
+    """The recent mean of the gradient."""
+    second_moment: torch.Tensor | None = None
+    """The recent mean of its square. `write` always gets one: it is estimated where the source has none."""
+    step: int | None = None
+    """Steps taken. `write` always gets a number."""
+    factors: Factors | None = None
+    """For `write` of a factored kind: the row and column means of the whole parameter's second moment."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a flat range lies in its parameter."""
+
+    shape: tuple[int, ...]
+    start: int = 0
+    count: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Response:
+    """How an update rule at rate 1 answers noisy gradients. Rates are calibrated from it."""
+
+    gain: float = 1.0
+    """The update for each unit of a small gradient that persists."""
+    jitter: float = 1.0
+    """The update's RMS for each unit of noise's RMS, over `gain`: 1 with no momentum, less with it."""
+    normalized: bool = True
+    """Whether gradients count in units of their own RMS, as in Adam, or as they are, as in SGD."""
+
+
+class Adapter(abc.ABC):
+    """One optimizer kind. Subclass it, and pass an instance to `raygrad.register_kind`.
+
+    `read` and `write` are called on flat ranges of a parameter, in float32 or float64, empty ones too, and must not
+    alter their arguments. That is all it takes for a kind to be migrated whole or sharded.
+    """
+
+    name: str
+    optimizer_class: type[torch.optim.Optimizer]
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """Arguments for which a migration's default differs from the class's."""
+    shared: ClassVar[Mapping[str, str]] = {}
+    """Arguments that mean the same in other kinds and carry over, each with the name that they have in common."""
+    summary_keys: tuple[str, ...] = ("step",)
+    """The keys of the state that do not hold one value an element."""
+    cautious_lr: float = 1e-4
+    """The rate to take when there is nothing to calibrate on."""
+    estimate_worth: int | None = None
+    """For a kind with bias correction: the count to restart at beside an estimated second moment."""
+    elementwise = True
+    """False if the rule needs each parameter whole."""
+    keeps_second_moment = True
+    factored = False
+    relative = False
+    """Whether `response` needs the weights' RMS."""
+    takes_sparse_gradients = False
+
+    @abc.abstractmethod
+    def read(self, state: State, group: Group, place: Place) -> NeutralState:
+        """The neutral form of the optimizer's own state."""
+
+    @abc.abstractmethod
+    def write(self, neutral: NeutralState, group: Group, place: Place) -> State:
+        """The optimizer's own state. `neutral.momentum` is zero where there is none to carry."""
+
+    @abc.abstractmethod
+    def memory(self, group: Group) -> float | None:
+        """The factor by which the momentum decays in a step, or None if the group keeps no momentum."""
+
+    @abc.abstractmethod
+    def response(self, group: Group, step: int, shape: tuple[int, ...], weight_rms: float) -> Response:
+        """The rule's answer to gradients, for a parameter that has taken `step` steps."""
+
+    def decoupled(self, group: Group) -> bool:
+        """Whether `weight_decay` shrinks the weights directly, and is not added to the gradient."""
+        return bool(group.get("decoupled_weight_decay", False))
+
+    def routes(self, group: Group) -> list[tuple["Adapter", Group]]:
+        """For each parameter of the group, the adapter and the settings of the rule that updates it."""
+        return [(self, group)] * len(group["params"])
+
+    def arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, with a migration's defaults."""
+        parameters = list(inspect.signature(self.optimizer_class).parameters.values())[1:]
+        return {each.name: each.default for each in parameters if each.default is not each.empty} | dict(self.defaults)
+
+
+def jitter(memory: float, fresh: float | None = None) -> float:
+    """The RMS of `fresh * gradient + (1 - fresh) * the last step's moving average`, for noise of RMS 1."""
+    fresh = 1 - memory if fresh is None else fresh
+    return math.sqrt(fresh**2 + (1 - fresh) ** 2 * (1 - memory) / (1 + memory))

@@ -1,0 +1,104 @@
+"""Watching the first steps after a migration, and going back to the old optimizer if they go wrong."""
+
+import dataclasses
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+
+import torch
+
+from raygrad.migration import schedulers as schedules
+from raygrad.migration.migration import Migration
+from raygrad.migration.pieces import is_sharded, successor
+from raygrad.migration.registry import adapter_of
+from raygrad.migration.report import MigrationReport, MigrationStatus
+from raygrad.migration.snapshot import Snapshot
+
+LOSS_DEVIATIONS = 4.0
+LEAST_LOSS_MARGIN = 0.05
+NORM_FACTOR = 10.0
+PATIENCE = 2
+"""Steps in a row outside the band. One alone may be a bad batch."""
+_LOSS_MARGIN_UNKNOWN_NOISE = 0.5
+
+
+class Band:
+    """Where the loss and the gradient norm should stay. Every rank feeds it the same numbers.
+
+    The first step after the switch still has the old weights, so it counts toward the levels.
+    """
+
+    def __init__(self, losses: Sequence[float]) -> None:
+        self._losses = [loss for loss in losses if math.isfinite(loss)]
+        self._loss_limit: float | None = None
+        self._norm_limit: float | None = None
+        self.strikes = 0
+
+    def judge(self, loss: float | None, norm: float | None) -> str | None:
+        """Why the migration has failed, if it has."""
+        for name, value in (("loss", loss), ("gradient norm", norm)):
+            if value is not None and not math.isfinite(value):
+                return f"the {name} is {value}"
+        if self._loss_limit is None and loss is not None:
+            self._loss_limit = _loss_limit([*self._losses, loss])
+        if self._norm_limit is None and norm:
+            self._norm_limit = NORM_FACTOR * norm
+        for name, value, limit in (("loss", loss, self._loss_limit), ("gradient norm", norm, self._norm_limit)):
+            if value is not None and limit is not None and value > limit:
+                self.strikes += 1
+                return f"the {name} is {value:.4g}, above its band's {limit:.4g}" if self.strikes >= PATIENCE else None
+        self.strikes = 0
+        return None
+
+
+def _loss_limit(losses: list[float]) -> float:
+    level = statistics.median(losses[-8:])
+    if len(losses) < 5:
+        return max(losses) + _LOSS_MARGIN_UNKNOWN_NOISE * abs(level)
+    # From step to step, so that a falling loss does not pass for noise.
+    noise = math.sqrt(statistics.fmean((b - a) ** 2 for a, b in itertools.pairwise(losses)) / 2)
+    return level + max(LOSS_DEVIATIONS * noise, LEAST_LOSS_MARGIN * abs(level))
+
+
+class Probation:
+    """Made between a migration's `prepare` and its `commit`. It holds no device memory."""
+
+    def __init__(
+        self, migration: Migration, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]
+    ) -> None:
+        self._snapshot = Snapshot(model, optimizers)
+        self._index = list(optimizers).index(migration.old)
+        self._adapter = adapter_of(migration.old)
+        # A sharded optimizer holds buffers beside its state, so it is let go and built again if need be.
+        self._old = None if is_sharded(migration.old) else migration.old
+        self._groups = [dict(group) for group in migration.old.param_groups]
+        self._factors = migration.rates.factors
+        self._schedulers = migration.schedulers
+        self._cycles = [(each, vars(each).get("cycle_momentum")) for each in schedules.with_inner(self._schedulers)]
+
+    def roll_back(self, optimizers: Sequence[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+        """Restore the snapshot, and return the old optimizer, with its schedule moved on to the present."""
+        new = optimizers[self._index]
+        inverse = [1 / factor if factor else 0.0 for factor in self._factors]
+        groups = [
+            saved | schedules.rescaled_rates({name: current[name] for name in saved if name in current}, [back])
+            if back
+            else saved
+            for saved, current, back in zip(self._groups, new.param_groups, inverse, strict=True)
+        ]
+        old = self._old or successor(new, self._adapter, groups)
+        for group, settings in zip(old.param_groups, groups, strict=True):
+            group.update(settings)
+        self._snapshot.restore([old if each is new else each for each in optimizers])
+        for scheduler, cycled in self._cycles:
+            fields = vars(scheduler) | ({"cycle_momentum": True} if cycled else {})
+            vars(scheduler).update(schedules.scheduler_changes(fields, inverse, groups))
+        schedules.hand_over(self._schedulers, old)
+        return old
+
+
+def rolled_back(report: MigrationReport, reason: str, step: int, old: torch.optim.Optimizer) -> MigrationReport:
+    rates = ", ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in old.param_groups))
+    note = f"the weights and {report.from_kind} are back as they were at step {report.step}, with a rate of {rates}"
+    return dataclasses.replace(report, status=MigrationStatus.ROLLED_BACK, reason=reason, step=step, notes=(note,))

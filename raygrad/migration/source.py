@@ -1,0 +1,140 @@
+"""Reading the old optimizer's state in its neutral form, with the second moment estimated where it has none."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+
+from raygrad.migration.adapter import Adapter, Group, NeutralState, Place, State, jitter
+from raygrad.migration.factors import Factors
+from raygrad.migration.groups import parameters_of
+from raygrad.migration.pieces import chunks, gradients_of, is_sharded, local, pieces_of, take
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    """What the old optimizer knows of a parameter that it has stepped."""
+
+    step: int | None
+    momentum: bool
+    second_moment: bool
+    gradient: bool
+    """Whether the last gradient is at hand."""
+
+
+class Survey(NamedTuple):
+    known: dict[int, Known]
+    gradient_size: float
+
+
+def merge_surveys(surveys: list[Survey]) -> dict[int, Known]:
+    """A parameter counts if any rank has stepped it. Gradients that were zeroed, or overflowed, do not serve."""
+    usable = 0 < sum(survey.gradient_size for survey in surveys) < math.inf
+    merged: dict[int, Known] = {}
+    for survey in surveys:
+        for index, facts in survey.known.items():
+            gradient = usable and facts.gradient and merged.get(index, facts).gradient
+            merged[index] = dataclasses.replace(facts, gradient=gradient)
+    return {
+        index: each for index, each in sorted(merged.items()) if each.momentum or each.second_moment or each.gradient
+    }
+
+
+def routes_of(adapter: Adapter, optimizer: torch.optim.Optimizer) -> list[tuple[Adapter, Group]]:
+    return [route for group in optimizer.param_groups for route in adapter.routes(group)]
+
+
+class Source:
+    """This rank's share of the old state. Nothing here alters it, and nothing is a collective."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, adapter: Adapter) -> None:
+        self.pieces = pieces_of(optimizer)
+        self.routes = routes_of(adapter, optimizer)
+        parameters = parameters_of(optimizer)
+        self.shapes = [tuple((each if is_sharded(optimizer) else local(each)).shape) for each in parameters]
+        self.dtypes = [torch.promote_types(parameter.dtype, torch.float32) for parameter in parameters]
+        self.devices = [parameter.device for parameter in parameters]
+        self.factors: dict[int, Factors] = {}
+        """Row and column means of the squared samples, for the parameters whose second moment is estimated."""
+        self._states = {index: optimizer.state.get(piece.parameter) or {} for index, piece in self.pieces.items()}
+        self._gradients = gradients_of(optimizer)
+        self._open: tuple[int, State, torch.Tensor | None] | None = None
+
+    def survey(self) -> Survey:
+        known, norms = {}, []
+        for index in self.pieces:
+            (adapter, group), stepped = self.routes[index], self._is_stepped(index)
+            neutral = self._read(index, Place(self.shapes[index])) if stepped else NeutralState()
+            if stepped or (adapter.memory(group) is None and not adapter.keeps_second_moment):
+                gradient = self._opened(index)[1] if neutral.second_moment is None else None
+                known[index] = Known(
+                    neutral.step, neutral.momentum is not None, neutral.second_moment is not None, gradient is not None
+                )
+                norms += [] if gradient is None else [torch.linalg.vector_norm(gradient, dtype=self.dtypes[index])]
+        return Survey(known, sum(norm.item() for norm in norms))
+
+    def sample(self, known: dict[int, Known]) -> None:
+        """Fill `factors` with this rank's share."""
+        for index, facts in known.items():
+            if facts.second_moment:
+                continue
+            shape = self.shapes[index]
+            matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
+            self.factors[index] = Factors.zeros(matrix, self.empty(index))
+            if piece := self.pieces.get(index):
+                for place in chunks(shape, piece.start, piece.stop, self.devices[index]):
+                    self.factors[index].add(self._squares(index, place, self._read(index, place), facts), place.start)
+
+    def neutral(self, index: int, place: Place, facts: Known) -> NeutralState:
+        neutral = self._read(index, place)
+        if not facts.second_moment:
+            # One sample says little of its own element, and a small one would make a huge step. Rows and columns
+            # say more, and the sample itself keeps an outlier from being underrated.
+            smooth = self.factors[index].spread(place.start, place.count)
+            neutral.second_moment = smooth.lerp_(self._squares(index, place, neutral, facts), 0.25)
+        return neutral
+
+    def empty(self, index: int) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtypes[index], device=self.devices[index])
+
+    def _squares(self, index: int, place: Place, neutral: NeutralState, facts: Known) -> torch.Tensor:
+        """Squares whose mean is the gradient's second moment: of the last gradient, or else of the momentum."""
+        if facts.gradient:
+            gradient = self._opened(index)[1]
+            assert gradient is not None
+            return self._range(index, gradient, place).square()
+        adapter, group = self.routes[index]
+        assert neutral.momentum is not None
+        return (neutral.momentum / jitter(adapter.memory(group) or 0.0)).square_()
+
+    def _read(self, index: int, place: Place) -> NeutralState:
+        adapter, group = self.routes[index]
+        state = {
+            key: value if key in adapter.summary_keys else self._range(index, value, place)
+            for key, value in self._opened(index)[0].items()
+        }
+        return adapter.read(state, group, place) if state else NeutralState()
+
+    def _range(self, index: int, tensor: torch.Tensor, place: Place) -> torch.Tensor:
+        first = place.start - self.pieces[index].start if place.count else 0
+        return take(tensor, first, place.count).to(self.dtypes[index])
+
+    def _opened(self, index: int) -> tuple[State, torch.Tensor | None]:
+        """The parameter's state and gradient as plain dense tensors, kept while its chunks are read."""
+        if self._open is None or self._open[0] != index:
+            entries = {key: value for key, value in self._states[index].items() if value is not None}
+            state = {key: local(value) if torch.is_tensor(value) else value for key, value in entries.items()}
+            for key in self.routes[index][0].summary_keys:
+                if torch.is_tensor(state.get(key)):  # a count goes to the host once, not once a chunk
+                    state[key] = state[key].to(self.dtypes[index]) if state[key].ndim else state[key].item()
+            self._open = (index, state, local(self._gradients[index]) if index in self._gradients else None)
+        return self._open[1:]
+
+    def _is_stepped(self, index: int) -> bool:
+        """A count of 0 may have been reset, or may stand beside the constant state that Adagrad starts with."""
+        state = self._opened(index)[0]
+        if state.get("step", 1):
+            return bool(state)
+        tensors = [value for value in state.values() if torch.is_tensor(value) and value.numel()]
+        return any(tensor.min() != tensor.max() for tensor in tensors)
