@@ -5,5 +5,9 @@ Each name is imported on first use, so that a program loads torch, Lightning and
 
 import lazy_loader
 
+from raygrad.registration import register_strategy
+
 # __init__.pyi lists the public names, for type checkers and for this loader alike.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+register_strategy()

@@ -1,0 +1,90 @@
+"""Finds out whether gradients reach the optimizer already averaged, for `average_gradients=None`."""
+
+import functools
+import gc
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from raygrad.log import logger
+from raygrad.optim.peers import Peers
+from raygrad.optim.piece import flat
+from raygrad.torch_private import parameters_of_reducer
+
+_CHUNK = 1 << 18
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Equal gradients on this many steps are no coincidence.
+_STEPS_BEFORE_HINT = 10
+
+
+class Detector:
+    """Gradients that are equal on all ranks need no averaging, whatever made them so.
+
+    One step with unequal gradients settles the question for good. Equal ones settle it only where DDP wraps the
+    parameters, since ranks may also just have seen the same batch; else they are compared again on the next step.
+    """
+
+    def __init__(self) -> None:
+        self.verdict: bool | None = None
+        self._equal_steps = 0
+        self._wrapped: set[int] | None = None
+
+    def reconsider(self) -> None:
+        """DDP does not reduce a parameter that was added or unfrozen after it was built."""
+        self.verdict = self.verdict or None
+
+    def wrapped(self, parameters: Sequence[Tensor]) -> list[bool]:
+        """Whether DDP reduces each of these. Not a collective."""
+        if self._wrapped is None:
+            self._wrapped = _reduced_by_ddp()
+        return [id(parameter) in self._wrapped for parameter in parameters]
+
+    def must_average(self, parameters: Sequence[Tensor], peers: Peers) -> bool:
+        if self.verdict is not None:
+            return self.verdict
+        wrapped = all(self.wrapped(parameters))
+        if not peers.all_equal(wrapped, *_fingerprints([parameter.grad for parameter in parameters])):
+            self.verdict = True
+        elif wrapped:
+            self.verdict = False
+        else:
+            self._equal_steps += 1
+            if self._equal_steps == _STEPS_BEFORE_HINT and peers.rank == 0:
+                logger.info(
+                    "Gradients reach the optimizer equal on all ranks. If your code averages them, pass "
+                    "average_gradients=False to save comparing them on every step."
+                )
+        return bool(self.verdict)
+
+
+def _reduced_by_ddp() -> set[int]:
+    """A parameter does not know its wrapper, so this looks through all objects, once."""
+    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    return {
+        id(parameter)
+        for wrapper in wrappers
+        if getattr(wrapper, "reducer", None) is not None
+        for parameter in parameters_of_reducer(wrapper)
+    }
+
+
+def _fingerprints(gradients: Sequence[Tensor | None]) -> list[int]:
+    """Exact, and sensitive to position: the bits as integers, weighted at random and summed modulo 2**64."""
+    sums = []
+    for gradient in gradients:
+        total = torch.zeros((), dtype=torch.int64, device="cpu" if gradient is None else gradient.device)
+        if gradient is not None and gradient.numel():
+            values = flat(gradient)
+            for chunk in values.view(_INTEGERS[values.itemsize]).split(_CHUNK):
+                total = total * 1_000_003 + (chunk * _weights(chunk.device)[: len(chunk)]).sum() + 1
+        sums.append(total)
+    return [int(total) for total in sums]
+
+
+@functools.cache
+def _weights(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(1 << 62, (_CHUNK,), generator=generator, device="cpu") | 1).to(device)

@@ -1,0 +1,1 @@
+"""ShardedStrategy, for Lightning."""
