@@ -8,8 +8,12 @@ class _UnlessConfigured(logging.Handler):
     """Prints to the current stderr, which a progress bar may have replaced, unless the program's logging does so."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not any(type(handler) is logging.StreamHandler for handler in logging.getLogger().handlers):
+        if not (logger.propagate and any(map(_prints, logging.getLogger().handlers))):
             print(self.format(record), file=sys.stderr, flush=True)
+
+
+def _prints(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and not isinstance(handler, logging.FileHandler)
 
 
 logger = logging.getLogger("raygrad")

@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ from raygrad.probes.accumulation import Accumulation, Pass, own_is_mixed
 from raygrad.probes.batches import count_samples
 from raygrad.probes.draft import Draft
 from raygrad.probes.gradients import GradientProbe
+from raygrad.probes.interval import Interval
 from raygrad.probes.shares import Shares, local
 from raygrad.probes.stopwatch import Stopwatch
 from raygrad.probes.tap import Tap
@@ -88,9 +90,12 @@ class Recording:
         self._tap.measures, self._tap.at_once = bool(gradients) and terrain.has_own, terrain.own_is_fleeting
         self._gradients = self._weights = None
         if terrain.has_tensors:
+            every = partial(Interval, optimizers=len(trainer.optimizers))
             shares = Shares(parameters, trainer.global_rank, trainer.world_size)
-            self._gradients = gradients and GradientProbe(parameters, shares, gradients.histogram_interval)
-            self._weights = weights and WeightProbe(shares, weights.update_interval, weights.histogram_interval)
+            self._gradients = gradients and GradientProbe(parameters, shares, every(gradients.histogram_interval))
+            self._weights = weights and WeightProbe(
+                shares, every(weights.update_interval), every(weights.histogram_interval)
+            )
             if gradients and not terrain.has_own:
                 self._note("raygrad records no rank's own gradient: under tensor parallelism there is none.")
         else:

@@ -19,6 +19,7 @@ from raygrad.cluster.actors import ActorLink
 from raygrad.cluster.backend import LocalTorchConfig
 from raygrad.cluster.connection import connected
 from raygrad.cluster.console import Console
+from raygrad.cluster.ray_train_private import SoleTrainer
 from raygrad.cluster.worker import Outcome, Worker
 from raygrad.errors import ConfigurationError, LaunchError
 
@@ -59,13 +60,15 @@ def run_workers(train: Callable[[], Any], request: Request) -> Outcome:
         _check_resources(needs, request.num_workers)
         backend = "nccl" if request.use_gpu else "gloo"
         job = _Job(function, request.folder, Path.cwd(), list(sys.path), ActorLink(), Console())
-        trainer = TorchTrainer(
+        trainer = (SoleTrainer if scratch else TorchTrainer)(
             partial(_work, job),
             torch_config=LocalTorchConfig(backend, scratch=str(scratch)) if scratch else TorchConfig(backend),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=request.num_workers, use_gpu=request.use_gpu, resources_per_worker=needs
             ),
-            run_config=ray.train.RunConfig(name=".ray", storage_path=str(request.folder)),
+            run_config=ray.train.RunConfig(
+                name=".ray", storage_path=str(request.folder), logging_config=ray.train.LoggingConfig("ERROR")
+            ),
         )
         try:
             with job.console.showing():

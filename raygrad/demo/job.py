@@ -25,7 +25,7 @@ def train(steps: int, use_gpu: bool) -> None:
         strategy=raygrad.ShardedStrategy(),
         callbacks=[raygrad.GradientMonitor(), raygrad.WeightMonitor(), raygrad.OptimizerMigration()],
         gradient_clip_val=1.0,
-        max_steps=steps,
+        max_epochs=1,
         limit_train_batches=steps,
         logger=False,
         enable_checkpointing=False,

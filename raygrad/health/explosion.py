@@ -4,17 +4,20 @@ import numpy as np
 
 from raygrad.health.alert import Finding, some_ranks
 from raygrad.health.nonfinite import first_in_backward
+from raygrad.health.peers import median
 from raygrad.health.series import Verdict
 from raygrad.stats.step import StepFigures
 
-# A model has many parameters, each noisier than their sum, so one alone must jump this much further to raise an alert.
-_ALONE = 2.0
+# A model has many parameters, each noisier than their sum, so one alone must also outdo the rest by this much.
+_ALONE = np.log(30)
 
 
 def find_explosion(figures: StepFigures, verdict: Verdict) -> Finding | None:
     parameters = slice(len(figures.members))
     whole = verdict.exploded[:, -1]
-    alone = verdict.exploded[:, parameters] & (verdict.severity[:, parameters] > _ALONE)
+    alone = verdict.exploded[:, parameters]
+    if alone.any():
+        alone = alone & (verdict.jump[:, parameters] - median(verdict.jump[:, parameters].T).T > _ALONE)
     rows = np.flatnonzero(whole | alone.any(axis=1))
     if not len(rows):
         return None

@@ -3,85 +3,111 @@
 import numpy as np
 
 from raygrad.health.alert import Finding
-from raygrad.health.peers import typical_of_others
+from raygrad.health.peers import median, typical_of_others
 from raygrad.stats.record import Floats
 
-# All figures are of the norm's logarithm.
-_LEAST_GAP = np.log(1.25)
-_LEAST_GAP_OF_A_PARAMETER = np.log(1.5)
-_NOISES = 2.0  # a gap must also be this many times the batch-to-batch noise
-_WARM_UP = 10
-# With the score capped at 2, one step cannot raise it to 1: that takes at least seven.
-_MEMORY = 0.1
+# A rank is compared with the others on these columns, as logarithms: each parameter's share of the gradient's norm,
+# which is free of how hard the batch was; the whole norm; and the loss.
+_WHOLE, _LOSS = -2, -1
+_WINDOW = 18
+_WARM_UP = 8
+# The mean gap over the window must be this large, and this many standard errors, for a parameter and for the other two.
+_LEAST_GAP = np.log([1.5, 1.25, 1.1])
+_STANDARD_ERRORS = np.array([8.0, 5.1, 6.0])
+_CAP = 2.5  # one step counts for at most this many thresholds, so that an alert takes at least eight
 
 
 class Outliers:
     def __init__(self, world_size: int, parameters: int) -> None:
-        shape = (world_size, parameters + 1)
-        self._least = np.append(np.full(parameters, _LEAST_GAP_OF_A_PARAMETER), _LEAST_GAP)
+        shape, kinds = (world_size, parameters + 2), [0] * parameters + [1, 2]
+        self._least = _LEAST_GAP[kinds]
+        # Among more ranks, some rank strays further by chance.
+        self._errors = np.sqrt(_STANDARD_ERRORS[kinds] ** 2 + 2 * np.log(max(1, world_size / 4)))
         self._steps = 0
-        self._last_gap = np.full(shape, np.nan)
-        self._noise = np.zeros(parameters + 1)
-        self._score = np.zeros(shape)
-        self._past = np.full(shape, np.nan)  # each rank's level while it was like the others
-        self._recent = np.full(shape, np.nan)
+        self._last = np.full(shape, np.nan)
+        self._noise = np.zeros(shape[1])  # the standard deviation of one step's deviation
+        self._window = np.zeros((_WINDOW, *shape))
+        self._total = np.zeros(shape)
+        self._levels = np.full((3 * _WINDOW, *shape), np.nan) if world_size == 2 else None
         self._reported = np.zeros(world_size, bool)
 
-    def check(self, norms: Floats) -> Finding | None:
+    def check(self, norms: Floats, losses: Floats) -> Finding | None:
         """`norms` is [ranks, parameters + 1], with the whole model last."""
-        levels = np.log(norms, out=np.full(norms.shape, np.nan), where=(norms > 0) & (norms < np.inf))
-        gap = levels - typical_of_others(levels)
-        self._learn_noise(gap)
-        if self._steps < _WARM_UP // 2:
+        values = np.column_stack([norms, losses])
+        levels = np.log(values, out=np.full(values.shape, np.nan), where=(values > 0) & (values < np.inf))
+        levels[:, :_WHOLE] -= median((levels[:, :_WHOLE] - median(levels[:, :_WHOLE])).T).T
+        deviation = levels - median(levels)
+        if np.isnan(deviation).all():
             return None
-        unit = np.maximum(self._least, _NOISES * self._noise * (1 + _WARM_UP / 2 / self._steps))
-        size = np.clip(np.where(np.isnan(gap), 0, gap) / unit, -2, 2)
-        self._score += _MEMORY * (size - self._score)
-        strength = np.abs(self._score)
-        if len(norms) == 2:
-            _follow(self._past, np.where((np.abs(size) < 1) & (strength < 0.5), levels, np.nan))
-            _follow(self._recent, levels, memory=0.3)
+        self._learn_noise(deviation)
+        if self._levels is not None:
+            self._levels[self._steps % len(self._levels)] = levels
 
-        worst = strength.max(axis=1)
-        self._reported &= worst > 0.4
+        # Two ranks lie to either side of their median, so their gap is twice the deviation.
+        spread = 2 if len(levels) == 2 else 1
+        error = spread * self._noise / np.sqrt(_WINDOW) * (1 + _WARM_UP / 2 / self._steps)
+        threshold = np.maximum(self._least, self._errors * error)
+        reach = _CAP * threshold / spread
+        slot = self._window[self._steps % _WINDOW]
+        self._total -= slot
+        slot[:] = np.clip(np.where(np.isnan(deviation), 0, deviation), -reach, reach)
+        self._total += slot
+        if self._steps < _WARM_UP:
+            return None
+        score = (self._total - typical_of_others(self._total)) / (_WINDOW * threshold)
+
+        worst = np.abs(score).max(axis=1)
+        self._reported &= worst > 0.5
         fresh = (worst > 1) & ~self._reported
         if not fresh.any():
             return None
         rank = int(np.argmax(worst * fresh))
-        self._reported[slice(None) if len(norms) == 2 else rank] = True
-        return self._describe(rank, gap)
+        self._reported[slice(None) if len(levels) == 2 else rank] = True
+        return self._describe(rank, score[rank], spread * deviation)
 
-    def _learn_noise(self, gap: Floats) -> None:
-        # From the gap's change between steps, which a lasting gap does not widen.
-        change = np.minimum(np.abs(gap - self._last_gap), np.maximum(1, 4 * self._noise))
-        known = ~np.isnan(change)
-        self._last_gap = gap
-        if known.any():
-            self._steps += 1
-            mean = np.where(known, change, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
-            self._noise += max(1 / self._steps, 0.05) * known.any(axis=0) * (mean - self._noise)
+    def _learn_noise(self, deviation: Floats) -> None:
+        # From the change between steps, which a lasting gap does not widen.
+        change = np.minimum(np.abs(deviation - self._last), np.maximum(0.5, 4 * self._noise))
+        known, self._last = ~np.isnan(change), deviation
+        self._steps += 1
+        mean = np.where(known, change, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
+        weight = max(1 / max(1, self._steps - 1), 0.02) * known.any(axis=0)
+        self._noise += weight * (mean * np.sqrt(np.pi) / 2 - self._noise)
 
-    def _describe(self, rank: int, gap: Floats) -> Finding:
-        strength = np.abs(self._score[rank])
-        # Name a parameter only if few are affected; then it is the one furthest from the others.
-        affected = strength[:-1] > 0.5
-        local = 0 < affected.sum() <= max(1, len(affected) // 4)
-        widest = int(np.argmax(np.nan_to_num(np.abs(gap[rank, :-1])) * (strength[:-1] > 0.9 * strength[:-1].max())))
-        column = widest if local or strength[-1] < 1 else -1
-        parameter = widest if local else None
+    def _describe(self, rank: int, score: Floats, gap: Floats) -> Finding:
+        strength = np.abs(score)
+        # Name a parameter only if it stands nearly alone.
+        affected = strength[:_WHOLE] > 0.5
+        local = strength[:_WHOLE].max() > 0.9 and affected.sum() <= max(1, len(affected) // 4) and strength[_LOSS] < 0.5
+        column = int(strength[:_WHOLE].argmax() if local else strength.argmax())
+        parameter = column if local else None
         advice = "Look at its data shard and its device."
-        if len(gap) == 2:
-            moved = np.abs(self._recent - self._past)[:, strength > 0.5]
-            if np.isnan(moved).all():
+        if self._levels is not None:
+            moved = self._moves(self._levels, strength > 0.5)
+            if moved is None:
                 detail = "They have differed from the start, so neither can be blamed. Look at both data shards."
                 return Finding("outlier_rank", "gradients that differ between the two ranks", None, parameter, detail)
-            rank = int(np.nansum(moved, axis=1).argmax())
+            if moved.argmax() != rank:
+                rank, score = 1 - rank, -score
             advice = f"It is the one that left its own past level. {advice}"
-        direction = "larger" if self._score[rank, column] > 0 else "smaller"
-        detail = f"They stay {direction}, now at {np.exp(gap[rank, column]):.3g} times the others'. {advice}"
-        return Finding("outlier_rank", "gradients unlike the other ranks'", rank, parameter, detail)
+        subject = (
+            "Its loss"
+            if column == len(score) + _LOSS
+            else "Their norm"
+            if column == len(score) + _WHOLE
+            else "A parameter's share of their norm"
+        )
+        detail = f"{subject} stays {'above' if score[column] > 0 else 'below'} the others'"
+        detail += f", now {np.exp(gap[rank, column]):.3g} times theirs" if np.isfinite(gap[rank, column]) else ""
+        return Finding("outlier_rank", "gradients unlike the other ranks'", rank, parameter, f"{detail}. {advice}")
 
-
-def _follow(average: Floats, values: Floats, memory: float = _MEMORY) -> None:
-    np.copyto(average, values, where=np.isnan(average))
-    np.add(average, memory * (values - average), out=average, where=~np.isnan(values))
+    def _moves(self, levels: Floats, columns: np.ndarray) -> Floats | None:
+        """How far each of two ranks is from where it was before they parted; None if they were never together."""
+        newest_first = np.roll(levels, -1 - self._steps, axis=0)[::-1][:, :, columns]
+        recent, past = median(newest_first[:8])[0], median(newest_first[_WINDOW : 2 * _WINDOW])[0]
+        if np.isnan(past).all():
+            past = median(levels[1:5, :, columns])[0]
+        if not np.nansum(np.abs(past[0] - past[1])) < np.nansum(np.abs(recent[0] - recent[1])) / 2:
+            return None
+        moves: Floats = np.nansum(np.abs(recent - past), axis=1)
+        return moves

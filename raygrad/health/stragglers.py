@@ -7,7 +7,7 @@ from raygrad.health.peers import typical_of_others
 from raygrad.stats.record import Floats
 
 _WINDOW = 16
-_SLOW_STEPS = 15
+_SLOW_STEPS = 13
 _LEAST_SHARE = 0.25  # of the others' time
 _LEAST_SECONDS = 0.01
 

@@ -99,7 +99,8 @@ class Watch:
             return []
         findings = [find_explosion(figures, verdict), detectors.vanishing.check(figures, verdict, series)]
         if len(figures.per_rank) == len(self._nodes) > 1:
-            findings.append(detectors.outliers.check(np.hstack([norms[1:, : len(self._is_matrix)], norms[1:, -1:]])))
+            own = np.hstack([norms[1:, : len(self._is_matrix)], norms[1:, -1:]])
+            findings.append(detectors.outliers.check(own, figures.per_rank[:, step.LOSS]))
             if not verdict.exploded[:, -1].any():
                 samples = figures.per_rank[:, step.SAMPLES]
                 detectors.noise_scale = detectors.noise.add(norms[1:, -1], norms[0, -1], samples)

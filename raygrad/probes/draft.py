@@ -75,6 +75,8 @@ class Draft:
         for subject, (indices, counts) in self.histograms.items():
             figures.sums[subject] = np.zeros((len(self.members), bins.BINS), np.int64)
             figures.sums[subject][indices] = counts.numpy()
+            if subject == "gradients":
+                figures.sums[subject][~self.members] = 0
         return figures
 
     def _add_gradients(self, figures: StepFigures, own: list[Floats]) -> None:

@@ -9,9 +9,9 @@ from torch import Tensor
 from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.probes import transfer
 from raygrad.probes.draft import Draft
+from raygrad.probes.interval import Interval
 from raygrad.probes.shares import Shares
 from raygrad.probes.transfer import Measurement
-from raygrad.probes.weights import is_due
 from raygrad.stats.histogram import histogram
 from raygrad.stats.measure import measure_records
 
@@ -22,7 +22,7 @@ class GradientProbe:
     Wherever a `scale` is passed, it is what a loss scaler has left the gradients multiplied by.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], shares: Shares, histogram_interval: int | None) -> None:
+    def __init__(self, parameters: Sequence[Tensor], shares: Shares, histogram_interval: Interval) -> None:
         self._parameters, self._shares, self._histogram_interval = parameters, shares, histogram_interval
         self._measurement: Measurement | None = None
         self._histograms: tuple[list[int], Tensor] | None = None
@@ -36,7 +36,7 @@ class GradientProbe:
             return
         indices, gradients = found
         self._measurement = own if own and sorted(own.indices) == indices else _measure(indices, gradients, scale)
-        if is_due(step, self._histogram_interval):
+        if self._histogram_interval.is_due(step):
             self._histograms = indices, _histograms(gradients, scale)
 
     def forget(self) -> None:
@@ -51,7 +51,7 @@ class GradientProbe:
 
     def fill(self, draft: Draft) -> None:
         draft.gradient = self._measurement
-        if self._histograms and is_due(draft.step, self._histogram_interval):
+        if self._histograms and self._histogram_interval.is_due(draft.step):
             draft.histograms["gradients"] = self._histograms
 
     def fill_from_pieces(self, draft: Draft, indices: Sequence[int | None], optimizer: ShardedOptimizer) -> None:
@@ -59,7 +59,7 @@ class GradientProbe:
         rows = [row for row, index in enumerate(indices) if index is not None]
         known = [index for index in indices if index is not None]
         draft.gradient = Measurement(known, optimizer.gradient_records(), rows=rows)
-        if is_due(draft.step, self._histogram_interval):
+        if self._histogram_interval.is_due(draft.step):
             pieces = zip(indices, optimizer.gradient_pieces(), strict=True)
             held = {index: piece for index, piece in pieces if index is not None and piece is not None}
             draft.histograms["gradients"] = list(held), _histograms(list(held.values()), None)

@@ -58,7 +58,7 @@ class Tap:
             return
         self._order.append(index)
         self._waiting.append(tensor.grad)
-        if self.at_once:
+        if self.at_once or tensor.grad.is_sparse:  # DDP averages a sparse gradient in place, always
             self._measure()
         if (backward_pass := torch_private.backward_pass_id()) not in self._queued:
             self._queued.add(backward_pass)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from raygrad.probes import transfer
 from raygrad.probes.draft import Draft
+from raygrad.probes.interval import Interval
 from raygrad.probes.shares import Shares
 from raygrad.probes.transfer import Measurement
 from raygrad.stats.histogram import histogram
@@ -14,18 +15,14 @@ from raygrad.stats.measure import measure_records
 _HEADROOM = 4
 
 
-def is_due(step: int, interval: int | None) -> bool:
-    return interval is not None and step % interval == 0
-
-
 class WeightProbe:
-    def __init__(self, shares: Shares, update_interval: int | None, histogram_interval: int | None) -> None:
-        self._shares, self._update_interval, self._histogram_interval = shares, update_interval, histogram_interval
+    def __init__(self, shares: Shares, updates: Interval, histograms: Interval) -> None:
+        self._shares, self._updates, self._histograms = shares, updates, histograms
         self._before: tuple[list[int], list[Tensor]] | None = None
 
     def before_step(self, draft: Draft) -> bool:
         """False if the step's update should be measured, and there is no room for that."""
-        if not is_due(draft.step, self._update_interval):
+        if not self._updates.is_due(draft.step):
             return True
         indices, weights = self._shares.weights([index for index in self._shares.mine if draft.members[index]])
         if not _has_room_for(weights):
@@ -44,7 +41,7 @@ class WeightProbe:
             for copy, weight in zip(copies, self._shares.weights(indices)[1], strict=True):
                 copy.sub_(weight.detach())
             draft.update = Measurement(indices, measure_records(copies)), before
-        if is_due(draft.step, self._histogram_interval):
+        if self._histograms.is_due(draft.step):
             indices, weights = self._shares.weights(self._shares.mine)
             draft.histograms["weights"] = indices, transfer.to_host(histogram(weights))
 

@@ -144,7 +144,7 @@ class Recomputing(Net):
 
 class Compiled(Toy):
     def configure_model(self):
-        self.net.blocks.compile(backend="aot_eager", fullgraph=True)
+        self.net.compile(backend="aot_eager", fullgraph=True)
 
 
 class OwnCommHook(Toy):

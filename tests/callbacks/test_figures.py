@@ -97,7 +97,8 @@ def check_run(run, references, setup):
             assert (row["grad_norm"], row["weight_max"]) == approx((toy.norm([means[index][name]]), after.max().item()))
 
     counts, edges = run.histogram(of="gradients", step=0)
-    expected = np.histogram(torch.cat([value.flatten() for value in means[0].values()]), edges)[0]
+    values = torch.cat([value.flatten() for value in means[0].values()])
+    expected = np.histogram(values * (1 + 1e-12), edges)[0]  # a value on an edge belongs to the outer bin
     assert counts.sum() == expected.sum()
     # Rounding moves a few values over an edge.
     assert np.abs(counts.cumsum() - expected.cumsum()).max() <= 1 + 2000 * setup.tolerance

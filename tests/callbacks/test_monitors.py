@@ -1,0 +1,239 @@
+"""The monitors as callbacks: arguments, loggers, checkpoints, copies, and setups that they cannot see into."""
+
+import copy
+import math
+import pickle
+import shutil
+from functools import partial
+
+import lightning as L
+import pandas as pd
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch._dynamo.utils import counters
+
+import raygrad
+from tests.callbacks import setups, toy
+from tests.callbacks.test_alerts import STEP, Faulty, scale_loss
+from tests.callbacks.toy import Toy
+
+
+def watched(root, module, batches, ckpt_path=None, extra=(), monitor=None, **options):
+    monitor = monitor or raygrad.GradientMonitor()
+    trainer = toy.trainer(root, callbacks=[monitor, raygrad.WeightMonitor(), *extra], **options)
+    trainer.fit(module, toy.batches(batches), ckpt_path=ckpt_path)
+    return monitor.run
+
+
+@pytest.mark.parametrize(
+    ("monitor", "arguments"),
+    [
+        (raygrad.GradientMonitor, {"explosion_threshold": 0}),
+        (raygrad.GradientMonitor, {"explosion_threshold": "10"}),
+        (raygrad.GradientMonitor, {"vanishing_threshold": math.nan}),
+        (raygrad.GradientMonitor, {"histogram_interval": 0}),
+        (raygrad.GradientMonitor, {"sample_ids": "id"}),
+        (raygrad.GradientMonitor, {"silence_timeout": -1}),
+        (raygrad.GradientMonitor, {"batch_size": 2.5}),
+        (raygrad.WeightMonitor, {"update_interval": True}),
+        (raygrad.WeightMonitor, {"on_alert": []}),
+    ],
+)
+def test_a_bad_argument_fails_at_construction(monitor, arguments):
+    with pytest.raises(raygrad.ConfigurationError, match=f"{next(iter(arguments))}=.* give a"):
+        monitor(**arguments)
+
+
+def test_setups_that_cannot_work_are_refused_before_training(tmp_path):
+    with pytest.raises(raygrad.ConfigurationError, match="two of GradientMonitor"):
+        watched(tmp_path, Toy(), 1, extra=[raygrad.GradientMonitor()])
+    with pytest.raises(raygrad.ConfigurationError, match="manual optimization"):
+        watched(tmp_path, setups.Manual(), 1, monitor=raygrad.GradientMonitor(replay_nonfinite=True))
+    with pytest.raises(raygrad.NotRecordedError, match="no run yet"):
+        _ = raygrad.GradientMonitor().run
+
+
+class LogsItsLoss(Toy):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.log("loss", loss)
+        return loss
+
+
+@pytest.mark.parametrize("log_layers", [False, True])
+def test_scalars_reach_the_loggers_at_the_steps_that_lightning_logs(log_layers, tmp_path):
+    loggers = [CSVLogger(tmp_path / "csv"), TensorBoardLogger(tmp_path / "board")]
+    monitor = raygrad.GradientMonitor(log_layers=log_layers)
+    run = watched(
+        tmp_path, LogsItsLoss(), 24, monitor=monitor, logger=loggers, log_every_n_steps=4, accumulate_grad_batches=2
+    )
+    expected = run.history().set_index("step")["grad_norm"][[3, 7, 11]]
+
+    csv = pd.read_csv(f"{loggers[0].log_dir}/metrics.csv").groupby("step").first()
+    assert csv["raygrad/grad_norm"].to_dict() == pytest.approx(expected.to_dict())
+    assert csv["loss"].notna().all()
+    assert ("raygrad/grad_norm/net.head.bias" in csv) == ("raygrad/weight_norm/net.head.bias" in csv) == log_layers
+    events = EventAccumulator(loggers[1].log_dir).Reload().Scalars("raygrad/grad_norm")
+    assert {event.step: event.value for event in events} == pytest.approx(expected.to_dict())
+
+
+def each_epoch(root):
+    return {"extra": [ModelCheckpoint(root, "{step}", save_top_k=-1)], "enable_checkpointing": True}
+
+
+def test_a_resumed_run_goes_on_as_if_never_stopped(tmp_path):
+    whole = watched(tmp_path, Toy(), 4, max_epochs=3, **each_epoch(tmp_path))
+    before = whole.history()
+    resumed = watched(tmp_path, Toy(), 4, tmp_path / "step=4.ckpt", max_epochs=3)
+
+    assert resumed.folder != whole.folder == raygrad.Run.open(whole.folder).folder
+    pd.testing.assert_frame_equal(whole.history(), before)
+    pd.testing.assert_frame_equal(resumed.history().drop(columns="attempt"), before.drop(columns="attempt"))
+    assert resumed.history()["attempt"].tolist() == [0] * 4 + [1] * 8
+    for name in (None, "net.head.weight"):
+        assert resumed.gradients(name, rank=0) == whole.gradients(name, rank=0)
+    assert resumed.dropped_steps == 0
+
+
+class SpikesOnResuming(Toy):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * (1000 if self.global_step == 10 else 1)
+
+
+def test_the_baseline_travels_in_the_checkpoint(tmp_path):
+    shutil.rmtree(watched(tmp_path, Toy(), 10, **each_epoch(tmp_path)).folder)
+    torch.load(tmp_path / "step=10.ckpt", weights_only=True)
+    run = watched(tmp_path, SpikesOnResuming(lr=1e-5), 10, tmp_path / "step=10.ckpt", max_epochs=2)
+    assert [(alert.kind, alert.step) for alert in run.alerts()] == [("explosion", 10)]
+    assert (len(run.gradients().norm_history), run.history()["step"].min()) == (20, 10)
+
+
+def test_a_checkpoint_resumes_at_another_world_size(ranks, tmp_path):
+    ranks(2).run(watched, tmp_path, Toy(), 4, **each_epoch(tmp_path))
+    run = watched(tmp_path, Toy(), 4, tmp_path / "step=4.ckpt", max_epochs=2)
+    assert (len(run.gradients().norm_history), len(run.gradients(rank=0).norm_history)) == (8, 4)
+    assert run.history()["ranks"].tolist() == [2] * 4 + [1] * 4
+
+
+def test_a_monitor_used_with_a_new_trainer_starts_a_new_run(tmp_path):
+    monitor = raygrad.GradientMonitor()
+    first, second = (watched(tmp_path, Toy(), batches, monitor=monitor) for batches in (3, 5))
+    assert (len(first.history()), len(second.history())) == (3, 5)
+    assert raygrad.Run.open(tmp_path).folder == second.folder
+
+
+class Copies(L.Callback):
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.copies = copy.deepcopy(module), pickle.loads(pickle.dumps(module))
+        pickle.dumps([callback for callback in trainer.callbacks if hasattr(type(callback), "run")])
+
+
+def test_the_model_pickles_and_copies_and_is_left_without_hooks(tmp_path):
+    module, copies = Toy(), Copies()
+    watched(tmp_path, module, 2, extra=[copies])
+    for one in (module, *copies.copies):
+        assert not any(parameter._post_accumulate_grad_hooks for parameter in one.parameters())
+
+
+def test_compiling_meets_no_new_graph_break(tmp_path):
+    def compile_and_fit(callbacks):
+        torch.compiler.reset()
+        counters.clear()
+        toy.trainer(tmp_path, callbacks=callbacks).fit(torch.compile(Toy(), backend="eager"), toy.batches(3))
+        return dict(counters["graph_break"]), counters["stats"]["unique_graphs"]
+
+    monitor = raygrad.GradientMonitor()
+    assert compile_and_fit([monitor, raygrad.WeightMonitor()]) == compile_and_fit([]) == ({}, 1)
+    assert len(monitor.run.gradients("net.head.weight").norm_history) == 3
+
+
+def test_names_are_free_of_wrappers_and_lazy_modules_are_measured(tmp_path):
+    module = Toy()
+    module.net.blocks = torch.compile(module.net.blocks, backend="eager")
+    module.net.head = nn.LazyLinear(24)
+    run = watched(tmp_path, module, 3)
+    assert run.parameters == [name for name, _ in Toy().named_parameters()]
+    toy.assert_describes(run.weights("net.head"), module.net.head.parameters())
+
+
+def skip(module, batch):
+    return None
+
+
+def test_a_skipped_batch_records_no_gradient(tmp_path):
+    run = watched(tmp_path, Faulty(skip, 0), STEP + 2)
+    assert run.history()["grad_norm"].isna().tolist() == [False] * STEP + [True, False]
+    assert len(run.gradients().norm_history) == STEP + 1
+
+
+class SetsGradientsByHand(setups.Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        for parameter in self.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        self.optimizers().step()
+
+
+def test_gradients_set_by_hand_are_the_ones_recorded(tmp_path):
+    run = watched(tmp_path, SetsGradientsByHand(), 2)
+    assert list(run.gradients("net.head.bias").norm_history) == pytest.approx([24**0.5] * 2)
+
+
+def test_a_strategy_that_hides_its_tensors_gives_losses_and_says_so_once(tmp_path):
+    stand_in = type("DeepSpeedStrategy", (SingleDeviceStrategy,), {})()
+    with toy.said() as messages:
+        history = watched(tmp_path, Toy(), 3, strategy=stand_in).history()
+    assert history["loss"].notna().all()
+    assert history[["grad_norm", "weight_norm"]].isna().all(axis=None)
+    assert len(messages) == 1
+    assert "DeepSpeedStrategy hides" in messages[0]
+
+
+def test_a_fault_in_measuring_costs_figures_and_not_the_run(tmp_path):
+    def ids(batch):
+        return [1 // (3 * toy.BATCH - batch["id"][0].item())]
+
+    module, plain = Toy(), Toy()
+    with toy.said() as messages:
+        run = watched(tmp_path, module, 6, monitor=raygrad.GradientMonitor(sample_ids=ids))
+    toy.trainer(tmp_path).fit(plain, toy.batches(6))
+    assert all(map(torch.equal, module.parameters(), plain.parameters()))
+    assert (len(run.history()), run.dropped_steps) == (3, 3)
+    assert "ZeroDivisionError" in messages[0]
+
+
+class StopsAtNaN(Faulty):
+    def configure_gradient_clipping(self, optimizer, **_):
+        nn.utils.clip_grad_norm_(self.parameters(), 1, error_if_nonfinite=True)
+
+
+def test_the_step_that_crashed_is_in_the_run(tmp_path):
+    with pytest.raises(RuntimeError, match="non-finite"):
+        watched(tmp_path, StopsAtNaN(partial(scale_loss, math.nan), 0), 20)
+    run = raygrad.Run.open(tmp_path)
+    assert [(alert.kind, alert.step) for alert in run.alerts()] == [("nonfinite", STEP)]
+
+
+class Mean(L.LightningModule):
+    """A sample's gradient is w - x, so with w = 1 and x normal its noise scale is the variance of x."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.ones(500))
+
+    def training_step(self, batch):
+        x = 8 * torch.randn(len(batch["x"]), 500, generator=torch.Generator().manual_seed(batch["id"][0].item()))
+        return (self.w - x).square().sum(dim=1).mean() / 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0)
+
+
+def test_the_noise_scale_of_a_problem_with_a_known_answer(ranks, tmp_path):
+    [run, _] = ranks(2).run(watched, tmp_path, Mean(), 200, accumulate_grad_batches=2)
+    assert run.history()["noise_scale"].iloc[-1] == pytest.approx(64, rel=0.05)

@@ -1,0 +1,61 @@
+"""However the ranks are started, the figures are right, the weights are unchanged and no process is left."""
+
+import sys
+
+import pytest
+import torch
+
+import raygrad
+from tests import programs
+from tests.callbacks import test_figures
+from tests.callbacks.setups import Setup
+from tests.hosts import Network
+
+JOB = (sys.executable, "-m", "tests.cluster.job")
+
+
+@pytest.fixture(scope="module")
+def unwatched(ranks, tmp_path_factory):
+    return ranks(2).run(test_figures.fit, Setup(), tmp_path_factory.mktemp("unwatched"), [])[0]
+
+
+def check(folder, unwatched=None, **tolerance):
+    references = [torch.load(path) for path in sorted(folder.glob("reference-*.pt"))]
+    run = raygrad.Run.open(folder)
+    assert run.world_size == len(references)
+    test_figures.check_run(run, references, Setup())
+    if unwatched:
+        torch.testing.assert_close(references[-1][-1]["after"], unwatched, **tolerance or {"rtol": 0, "atol": 0})
+    return run
+
+
+@pytest.mark.parametrize("how", ["ddp", "ddp_spawn", "ray-train"])
+def test_two_ranks(how, unwatched, tmp_path):
+    programs.run(*JOB, how, tmp_path, cwd=tmp_path)
+    check(tmp_path, unwatched)
+
+
+def test_launch(unwatched, tmp_path):
+    output = programs.run(*JOB, "launch", tmp_path, cwd=tmp_path)
+    check(tmp_path, unwatched, rtol=1e-5, atol=1e-6)  # the sharded step rounds differently
+    assert output.count("6/6") == 1, "one progress bar"
+
+
+@programs.needs_namespaces
+def test_torchrun_on_two_hosts_with_no_ray_cluster(unwatched, tmp_path):
+    with Network() as network:
+        hosts = [network.add_host() for _ in range(2)]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", f"--master-addr={hosts[0].address}"]
+        jobs = [
+            host.start(*torchrun, f"--node-rank={rank}", *JOB[1:], "two-hosts", tmp_path, cwd=tmp_path)
+            for rank, host in enumerate(hosts)
+        ]
+        assert [job.wait() for job in jobs] == [0, 0]
+    assert '"nodes": ["host-1", "host-2"]' in (check(tmp_path, unwatched).folder / "raygrad.json").read_text()
+
+
+@programs.needs_namespaces
+def test_a_plain_trainers_ray_stays_on_loopback(tmp_path):
+    _, outside = programs.run_traced(*JOB, "plain", tmp_path, cwd=tmp_path, PYTHONPATH=str(programs.REPOSITORY))
+    assert outside == set()
+    check(tmp_path)
