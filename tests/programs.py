@@ -99,7 +99,8 @@ def run_traced(*command, cwd, **variables):
     home, trace = cwd / "home", cwd / "trace"
     home.mkdir()
     env = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "NCCL_", "PYTHONPATH"))}
-    network = 'ip link set lo up; ip link add eth0 type veth; ip addr add 192.0.2.1/24 dev eth0; ip link set eth0 up; exec "$@"'
+    network = """ip link set lo up; ip link add eth0 type veth; ip addr add 192.0.2.1/24 dev eth0; ip link set eth0 up
+        exec "$@\""""
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=bind,connect,sendto,sendmmsg", "-s0", "-o", trace]
     isolated = ["unshare", "--net", "sh", "-ec", network, "sh", *strace]
     output = run(*isolated, *command, cwd=cwd, env=env | {"HOME": str(home)} | variables)

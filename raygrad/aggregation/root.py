@@ -39,6 +39,7 @@ class RunAggregator:
         if (saved := latest.path_of(run.folder, "gradients", run.attempt)).exists():
             latest.decode_series(saved.read_bytes(), self._watch.groups.names, self._watch.series_of)
         self._assembly = Assembly(world_size, attempt.first_step)
+        self._expected_step = attempt.first_step
         self._silence = Silence(world_size, attempt.silence_timeout)
         self._history = History(run.folder, run.attempt, self._parameters)
         self._weights: tuple[Floats, list[WeightCopy]] | None = None
@@ -93,6 +94,9 @@ class RunAggregator:
             self._flush()
 
     def _add_step(self, figures: StepFigures) -> None:
+        if figures.step > self._expected_step or len(figures.per_rank) < len(self._attempt.nodes):
+            self._news.trouble = "some did not reach the aggregator"
+        self._expected_step = figures.step + 1
         reading = self._watch.add(figures)
         weights = whole_weights(figures.weights) if figures.weights else None
         if weights is not None:
@@ -134,9 +138,9 @@ class RunAggregator:
         try:
             self._history.flush()
             if self._latest_is_stale and self._now >= self._latest_at:
-                started = self._clock()
+                started = time.thread_time()
                 self._write_latest()
-                self._latest_at = self._now + (self._clock() - started) / _WRITING_SHARE
+                self._latest_at = self._now + (time.thread_time() - started) / _WRITING_SHARE
         except OSError as error:
             self._news.trouble = f"the run folder cannot be written ({error})"
 

@@ -1,6 +1,5 @@
 """One Trainer's connection to its run: begun at the start of training, closed at the end of fit."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -212,12 +211,15 @@ class Session(Callback):
         if met.relay:
             met.relay.release() if complete else met.relay.stop()
         if not complete:
-            self.announcer.warn(
-                met.relay.failure if met.relay and met.relay.failure else "its Ray actors do not answer"
-            )
-        with contextlib.suppress(OSError, RunFolderError):  # warned of already, by the root
+            self.announcer.warn("its Ray actors do not answer")
+        try:
             manifest = Manifest.read(met.run.folder)
             manifest.attempts[-1].end_step = end_step
             dataclasses.replace(manifest, state=state).write(met.run.folder)
-            if self.announcer.warned:
-                logger.warning("raygrad dropped the figures of %d steps.", Run(met.run.folder).dropped_steps)
+            dropped = Run(met.run.folder).dropped_steps
+        except (OSError, RunFolderError) as error:
+            self.announcer.warn(f"the run folder cannot be written ({error})")
+            return
+        if dropped or self.announcer.warned:
+            cause = f" Ray would not stay up: {met.relay.failure}" if met.relay and met.relay.failure else ""
+            logger.warning("raygrad dropped the figures of %d steps.%s", dropped, cause)

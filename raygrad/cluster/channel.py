@@ -41,7 +41,7 @@ class Channel:
         while not done():
             if not self._answered_once:
                 deadline = time.monotonic() + 5 * patience
-            if self._is_overdue(patience) or time.monotonic() > deadline:
+            if self._stopped or self._is_overdue(patience) or time.monotonic() > deadline:
                 return False
             self._wake.set()
             time.sleep(0.005)
@@ -61,6 +61,7 @@ class Channel:
             except Exception as error:
                 if not self._stopped:
                     self._on_trouble(str(error) or repr(error))
+                self._stopped |= isinstance(error, ConnectionRefusedError)  # nobody will listen again
                 time.sleep(self._interval)
             self._answered_once = True
             self._wake.wait(self._interval)

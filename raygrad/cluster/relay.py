@@ -56,6 +56,8 @@ class RelayLink(Link):
                 deliver_challenge(self._connection, self._key)
             self._connection.send((target, message))
             answer, failure = self._connection.recv()
+        except ConnectionRefusedError:
+            raise ConnectionRefusedError("Ray is not running") from None
         except (EOFError, OSError) as error:
             self._connection = None
             raise ConnectionError("the connection to Ray was lost") from error

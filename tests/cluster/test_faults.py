@@ -61,11 +61,11 @@ def assert_warned_once(messages, cause, dropped):
 
 @pytest.mark.parametrize("victim", ["ray::RootActor", "ray::NodeActor", "gcs_server", "relay_process"])
 def test_a_killed_process_is_replaced_and_the_statistics_go_on(victim, tmp_path):
-    def kill():
-        wait_for(lambda: len(raygrad.Run.open(tmp_path).gradients().norm_history) == 10)
+    def kill(run):
+        wait_for(lambda: any(run.folder.glob("latest/gradients*")) and len(run.gradients().norm_history) == 10)
         find(victim).kill()
 
-    monitor, messages = train(tmp_path, {10: once_recorded(10, kill)})
+    monitor, messages = train(tmp_path, {10: kill})
     assert len(monitor.run.history()) == len(monitor.run.gradients().norm_history) == BATCHES
     if "Actor" not in victim:
         assert_warned_once(messages, "the connection to Ray was lost", dropped=0)
@@ -123,4 +123,4 @@ def test_a_ray_that_cannot_start(monkeypatch, tmp_path):
     monkeypatch.setattr(relay.Relay, "_idle", {})
     monkeypatch.setattr(relay.sys, "executable", "false")
     _, messages = train(tmp_path, {})
-    assert_warned_once(messages, "exit code 1", dropped=BATCHES)
+    assert messages[1:] == [f"raygrad dropped the figures of {BATCHES} steps. Ray would not stay up: exit code 1"]
