@@ -1,5 +1,6 @@
 """Running whole programs as a user would, and watching what they leave behind and connect to."""
 
+import contextlib
 import ipaddress
 import os
 import re
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raygrad.cluster.processes import is_alive, kill_families, with_descendants
+from raygrad.cluster.processes import is_alive
 
 REPOSITORY = Path(__file__).parent.parent
 
@@ -54,7 +55,10 @@ class Program:
         return self
 
     def __exit__(self, *_):
-        kill_families(self.survivors())
+        self._note_family()
+        for process in self.survivors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         self._process.wait()
         print(self.output)
         self._log.close()
@@ -66,13 +70,17 @@ class Program:
     def until(self, condition, seconds=240):
         def check():
             ended = self._process.poll() is not None
-            self._family.update(with_descendants([self._process] if not ended else []))
+            self._note_family()
             result = condition()
             assert result or not ended, "the program ended first"
             time.sleep(0 if result else 0.2)
             return result
 
         return wait_for(check, seconds)
+
+    def _note_family(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._family.update(self._process.children(recursive=True))
 
     def wait(self):
         self.until(lambda: self._process.poll() is not None)

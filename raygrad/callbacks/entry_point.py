@@ -1,5 +1,7 @@
 """Lightning calls this for every Trainer wherever raygrad is installed, so it imports next to nothing."""
 
+import logging
+
 from raygrad.cluster import worker
 
 
@@ -8,4 +10,6 @@ def callbacks() -> list[object]:
         return []
     from raygrad.callbacks.launched import Launched
 
+    for package in ("lightning.fabric", "lightning_fabric"):  # which would announce it on every rank
+        logging.getLogger(f"{package}.utilities.registry").setLevel(logging.WARNING)
     return [Launched()]

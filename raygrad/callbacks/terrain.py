@@ -1,7 +1,6 @@
 """What a Trainer's setup lets the monitors measure, and where."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,8 +12,7 @@ from torch.optim import Optimizer
 
 from raygrad import torch_private
 from raygrad.callbacks.either import is_a
-
-_GRADIENT_HOOKS = ("on_after_backward", "on_before_optimizer_step", "configure_gradient_clipping")
+from raygrad.strategy.choices import gradient_hooks
 
 
 class Terrain:
@@ -38,8 +36,7 @@ class Terrain:
         in_place = self._ddp is not None and (self._ddp.gradient_as_bucket_view or self._ddp.static_graph)
         self.own_is_fleeting = in_place or bool(self._fsdp)
 
-        hooks_edit = any(_overrides(owner) for owner in (module, *trainer.callbacks))
-        self.code_may_clip = hooks_edit or not module.automatic_optimization
+        self.code_may_clip = any(gradient_hooks(trainer)) or not module.automatic_optimization
         self.clip_limit: float | None = trainer.gradient_clip_val or None
         # In 16 bits, torch's clipping is too coarse for its result to follow from the norm before it.
         precise = all(parameter.dtype in (torch.float32, torch.float64) for parameter in parameters)
@@ -82,10 +79,3 @@ class Terrain:
 def _is_data_parallel(parameter: Tensor) -> bool:
     """FSDP2's own layouts: sharded along the mesh's last dimension, and replicated along any other."""
     return not isinstance(parameter, DTensor) or all(one.is_replicate() for one in parameter.placements[:-1])
-
-
-def _overrides(owner: Any) -> bool:
-    if getattr(owner, "leaves_gradients_alone", False):
-        return False
-    hooks = (getattr(owner, name) for name in _GRADIENT_HOOKS if hasattr(owner, name))
-    return any(not hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)

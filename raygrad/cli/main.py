@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 from jsonargparse import auto_cli
 
+from raygrad.cli.convert import convert
 from raygrad.cli.demo import demo
 from raygrad.cli.migrate import migrate
 from raygrad.errors import RaygradError
 
-COMMANDS: list[Callable[..., None]] = [demo, migrate]
+COMMANDS: list[Callable[..., None]] = [demo, migrate, convert]
 
 
 def main(args: list[str] | None = None) -> None:

@@ -29,9 +29,9 @@ class RootActor:
 
 
 class NodeActor:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: str) -> None:
         self._aggregator = NodeAggregator()
-        self._root = root
+        self._root = ray.get_actor(root)
 
     def receive(self, delivery: bytes) -> bytes:
         merged: Delivery | None = self._aggregator.add(pickle.loads(delivery))
@@ -64,11 +64,14 @@ class ActorLink(Link):
 
     def __init__(self) -> None:
         self._name = f"raygrad-{uuid.uuid4().hex}"
-        self._actors: dict[Target, Any] = {"root": _start(RootActor), "migration": _start(MigrationActor)}
+        self._actors: dict[Target, Any] = {
+            "root": _start(RootActor, name=self._name),
+            "migration": _start(MigrationActor),
+        }
 
     def join_node(self) -> None:
         name = f"{self._name}-{ray.get_runtime_context().get_node_id()}"
-        self._actors["node"] = _start(NodeActor, self._actors["root"], name=name, get_if_exists=True)
+        self._actors["node"] = _start(NodeActor, self._name, name=name, get_if_exists=True)
 
     def send(self, target: Target, message: bytes) -> bytes:
         try:

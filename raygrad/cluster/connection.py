@@ -10,10 +10,15 @@ from pathlib import Path
 
 import ray
 
-from raygrad.cluster import processes
+from raygrad.cluster import janitor, processes
 from raygrad.cluster.embedded import embedded_ray
 
-_TRAIN_SETTINGS = {"RAY_CHDIR_TO_TRIAL_DIR": "0", "RAY_TRAIN_ENABLE_PRINT_PATCH": "0"}
+# A worker's directory, print and logging stay as they are in any Python program.
+_TRAIN_SETTINGS = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",
+    "RAY_TRAIN_ENABLE_WORKER_STRUCTURED_LOGGING": "0",
+}
 
 
 @contextmanager
@@ -34,6 +39,8 @@ def connected(address: str | None, cpus: int) -> Iterator[Path | None]:
             stack.callback(ray.shutdown)
         else:
             scratch = processes.make_scratch()
+            stack.enter_context(janitor.on_duty(scratch))
+            stack.enter_context(processes.environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"))
             home = {"env_vars": {"HOME": str(Path.home())}}  # the daemons get a private one
             stack.enter_context(embedded_ray(scratch, num_cpus=cpus, runtime_env=home))
         yield scratch

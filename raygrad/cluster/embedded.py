@@ -2,14 +2,12 @@
 
 import logging
 import secrets
-import shutil
 import site
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 
 from raygrad.cluster import processes, ray_private
@@ -25,29 +23,21 @@ _QUIET = {
 
 
 @contextmanager
-def embedded_ray(scratch: Path, **options: Any) -> Iterator[list[psutil.Process]]:
-    """Start Ray with its files in `scratch`, and yield its processes. On the way out, all of both are removed."""
+def embedded_ray(scratch: Path, **options: Any) -> Iterator[None]:
+    """Start Ray with its files in `scratch`. On the way out, its processes and that folder are removed."""
     (scratch / "token").write_text(secrets.token_hex(32))
     # Without this file in their home, Ray's daemons ask three cloud metadata addresses which cloud they are on.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
-    before = psutil.Process().children()
-
-    def started() -> list[psutil.Process]:
-        return [child for child in psutil.Process().children() if child not in before]
-
-    daemons = None
+    for_daemons = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), **processes.marks(scratch)}
     with processes.environment(**_QUIET, RAY_AUTH_TOKEN_PATH=str(scratch / "token")), ray_private.single_machine():
         try:
-            with processes.environment(HOME=str(scratch), PYTHONUSERBASE=site.getuserbase()):
+            with processes.environment(**for_daemons):
                 ray.init(
                     "local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(scratch), **options
                 )
-            daemons = started()
-            yield daemons
+            yield
         finally:
-            family = processes.with_descendants(daemons or started())
             try:
                 ray.shutdown()
             finally:
-                processes.kill_families(family)
-                shutil.rmtree(scratch, ignore_errors=True)
+                processes.sweep(scratch)

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+
+_MARK = "RAYGRAD_EMBEDDED_RAY"
 
 
 def make_scratch() -> Path:
@@ -15,30 +18,30 @@ def make_scratch() -> Path:
     return Path(tempfile.mkdtemp(prefix="raygrad-", dir=os.environ.get("RAY_TMPDIR", "/tmp")))
 
 
-def with_descendants(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    family = []
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            family += [process, *process.children(recursive=True)]
-    return family
+def marks(scratch: Path) -> dict[str, str]:
+    """Variables by which `sweep` knows the processes that inherit them, whoever their parent is by then."""
+    return {_MARK: str(scratch), "SPT_NOENV": "1"}  # or Ray's workers overwrite their environment with their title
 
 
-def kill_families(processes: Iterable[psutil.Process]) -> None:
-    """Kill these processes and all below them, and wait until they are gone."""
-    family: set[psutil.Process] = set()
-    found = set(processes)
-    while fresh := found - family:
-        for process in fresh:
+def sweep(scratch: Path) -> None:
+    """End every process of the Ray that lives in `scratch`, and remove the folder."""
+    deadline = time.monotonic() + 10
+    while (marked := _marked(scratch)) and time.monotonic() < deadline:
+        for process in marked:
             with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()  # so that none starts another behind our back
-        family |= fresh
-        found = set(with_descendants(fresh))
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    deadline = time.monotonic() + 5
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
-        time.sleep(0.01)
+                process.kill()
+        while any(map(is_alive, marked)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _marked(scratch: Path) -> list[psutil.Process]:
+    marked = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(_MARK) == str(scratch):
+                marked.append(process)
+    return marked
 
 
 def is_alive(process: psutil.Process) -> bool:

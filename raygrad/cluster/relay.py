@@ -5,7 +5,6 @@ import multiprocessing.util
 import os
 import pickle
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -14,8 +13,6 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from pathlib import Path
 from typing import ClassVar
-
-import psutil
 
 from raygrad.cluster import processes
 from raygrad.cluster.link import Link, Target
@@ -137,7 +134,7 @@ class Relay:
                 log.seek(0)
                 return log.read().strip().rpartition("\n")[2] or f"exit code {process.returncode}"
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            processes.sweep(scratch)
 
     def _spawn(self, scratch: Path, log: int) -> "subprocess.Popen[bytes]":
         cluster = _joined_cluster()
@@ -165,10 +162,8 @@ class Relay:
     def _stop(self) -> None:
         with self._lock:
             self._stopped = True
-        if process := self._process:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if process.poll() is None:
-                    processes.kill_families([psutil.Process(process.pid)])
+        if self._process:
+            self._process.kill()
         self._keeper.join()
 
 

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import pickle
-import shutil
 import socket
 import sys
 import threading
@@ -35,8 +34,8 @@ def main() -> None:
             ray.init(config.cluster, logging_level=logging.ERROR, log_to_driver=False)
         else:
             options = {"num_cpus": 0, "num_gpus": 0, "object_store_memory": _LEAST_OBJECT_STORE, "log_to_driver": False}
-            started = stack.enter_context(embedded_ray(config.scratch, **options))
-            daemons += [process for process in started if process.name() in ray_private.DAEMONS]
+            stack.enter_context(embedded_ray(config.scratch, **options))
+            daemons += [process for process in psutil.Process().children() if process.name() in ray_private.DAEMONS]
         link = ActorLink()
         link.join_node()
         listener = socket.socket(fileno=config.listener)
@@ -60,8 +59,7 @@ def _end_with_owner(config: RelayConfig, daemons: list[psutil.Process]) -> None:
     """Exit, leaving nothing behind, when rank 0 or Ray dies."""
     while os.getppid() == config.owner and all(map(processes.is_alive, daemons)):
         time.sleep(0.2)
-    processes.kill_families(psutil.Process().children())
-    shutil.rmtree(config.scratch, ignore_errors=True)
+    processes.sweep(config.scratch)
     os._exit(1)
 
 

@@ -97,6 +97,8 @@ def _work(job: _Job) -> bytes:
     sys.path[:0] = [entry for entry in job.import_path if entry not in sys.path]
     if job.directory.is_dir():
         os.chdir(job.directory)
+    if device.type == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the Trainer would take GPUs that Ray has not given it
     job.link.join_node()
     me = Worker(
         context.get_world_rank(),

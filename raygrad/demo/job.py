@@ -19,6 +19,7 @@ def train(steps: int, use_gpu: bool) -> None:
     from raygrad.demo.text import PythonSource
 
     warnings.filterwarnings("ignore", ".*does not have many workers")  # the text is in memory
+    warnings.filterwarnings("ignore", ".*LeafSpec")  # between Lightning and torch
     L.seed_everything(0, verbose=False)
     trainer = L.Trainer(
         accelerator="gpu" if use_gpu else "cpu",

@@ -56,7 +56,7 @@ class Manifest:
     def has_ended(self) -> bool:
         """A killed run says that it is running, which only its own host can see through."""
         latest = self.attempts[-1]
-        return self.state != "running" or (latest.host == socket.gethostname() and not psutil.pid_exists(latest.pid))
+        return self.state != "running" or (latest.host == socket.gethostname() and _is_dead(latest.pid))
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE_NAME, {"format": FORMAT, **dataclasses.asdict(self)})
@@ -75,6 +75,13 @@ class Manifest:
             raise RunFolderError(f"{folder} holds no run: it has no {FILE_NAME}.") from None
         except (KeyError, TypeError) as error:
             raise RunFolderError(f"{path} is not a raygrad manifest: {error!r}") from error
+
+
+def _is_dead(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def new_name() -> str:

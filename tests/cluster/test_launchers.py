@@ -14,9 +14,13 @@ from tests.hosts import Network
 JOB = (sys.executable, "-m", "tests.cluster.job")
 
 
+def fit_unwatched(root):
+    return test_figures.fit(Setup(), root, [])
+
+
 @pytest.fixture(scope="module")
 def unwatched(ranks, tmp_path_factory):
-    return ranks(2).run(test_figures.fit, Setup(), tmp_path_factory.mktemp("unwatched"), [])[0]
+    return ranks(2).run(fit_unwatched, tmp_path_factory.mktemp("unwatched"))[0]
 
 
 def check(folder, unwatched=None, **tolerance):
