@@ -75,7 +75,7 @@ class History:
         for subject in step.HISTOGRAMS:
             if subject in figures.sums:
                 counts = figures.sums[subject]
-                [filled] = counts.any(axis=1).nonzero()
+                filled = np.flatnonzero(counts.any(axis=1))
                 columns = {"parameter": self._names.take(filled), "counts": counts[filled].tolist()}
                 self._writers["histograms"].append(
                     {"step": [figures.step] * len(filled), "of": [subject] * len(filled), **columns}

@@ -6,7 +6,7 @@ import lightning.pytorch
 import pytorch_lightning
 
 
-class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
     """A callback for a Trainer of either package."""
 
     # Read by ShardedStrategy, which keeps the full all-reduce for callbacks that may touch `.grad`.

@@ -29,7 +29,7 @@ def _harmless(hook: Hook) -> Hook:
         except Exception as error:
             self.give_up(error)
 
-    return guarded  # type: ignore[return-value]
+    return guarded
 
 
 class Recorder(Callback):

@@ -179,7 +179,8 @@ class Recording:
         if not self._terrain.averages_in_grad:
             self.stopwatch.lap(WAIT)
         lr, log_step = optimizer.param_groups[0].get("lr"), lightning_private.logger_step(trainer)
-        is_logged = trainer.log_every_n_steps and (log_step + 1) % trainer.log_every_n_steps == 0
+        log_interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        is_logged = log_interval and (log_step + 1) % log_interval == 0
         self._draft = draft = Draft(
             trainer.global_step,
             index,

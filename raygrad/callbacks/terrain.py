@@ -49,7 +49,7 @@ class Terrain:
             return
         yield from ((index, one) for index, one in enumerate(self._parameters) if not isinstance(one, DTensor))
         for module in self._fsdp:
-            for sharded, gathered in torch_private.gathered_parameters(module):  # type: ignore[arg-type]
+            for sharded, gathered in torch_private.gathered_parameters(module):
                 if id(sharded) in self._index:
                     yield self._index[id(sharded)], gathered
 

@@ -77,8 +77,9 @@ class Outliers:
     def _describe(self, rank: int, score: Floats, gap: Floats) -> Finding:
         strength = np.abs(score)
         # Name a parameter only if it stands nearly alone.
-        affected = strength[:_WHOLE] > 0.5
-        local = strength[:_WHOLE].max() > 0.9 and affected.sum() <= max(1, len(affected) // 4) and strength[_LOSS] < 0.5
+        strongest = strength[:_WHOLE].max()
+        affected = np.count_nonzero(strength[:_WHOLE] > 0.6 * strongest)
+        local = strongest > 0.6 and affected <= max(1, len(strength[:_WHOLE]) // 4) and strength[_LOSS] < 0.5
         column = int(strength[:_WHOLE].argmax() if local else strength.argmax())
         parameter = column if local else None
         advice = "Look at its data shard and its device."

@@ -58,9 +58,11 @@ class GradientProbe:
         """From a sharded optimizer, which alone has the average, and has measured its pieces of it for clipping."""
         rows = [row for row, index in enumerate(indices) if index is not None]
         known = [index for index in indices if index is not None]
-        draft.gradient = Measurement(known, optimizer.gradient_records(), rows=rows)
+        if (records := optimizer.gradient_records()) is None:
+            return
+        draft.gradient = Measurement(known, records, rows=rows)
         if self._histogram_interval.is_due(draft.step):
-            pieces = zip(indices, optimizer.gradient_pieces(), strict=True)
+            pieces = zip(indices, optimizer.gradient_pieces() or (), strict=True)
             held = {index: piece for index, piece in pieces if index is not None and piece is not None}
             draft.histograms["gradients"] = list(held), _histograms(list(held.values()), None)
 

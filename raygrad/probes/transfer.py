@@ -32,7 +32,7 @@ def has_passed(mark: Mark) -> bool:
 
 
 def seconds_between(start: Mark, end: Mark) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000  # type: ignore[operator]
+    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000  # type: ignore[operator, arg-type]
 
 
 class Measurement:
