@@ -18,6 +18,7 @@ from .migration.adapter import Adapter as Adapter
 from .migration.adapter import NeutralState as NeutralState
 from .migration.adapter import Response as Response
 from .migration.api import migrate as migrate
+from .migration.checkpoint import convert as convert
 from .migration.kinds import OptimizerKind as OptimizerKind
 from .migration.registry import register_kind as register_kind
 from .migration.report import MigrationReport as MigrationReport

@@ -21,6 +21,7 @@ from raygrad.log import logger
 from raygrad.migration import lineage
 from raygrad.migration.agenda import Agenda, Request, check_probation, make_order, parse_schedule
 from raygrad.migration.mailbox import Mailbox
+from raygrad.migration.order import MigrationOrder
 from raygrad.migration.registry import adapter_named, adapter_of
 from raygrad.migration.report import MigrationReport
 from raygrad.migration.voting import Voters
@@ -106,7 +107,7 @@ class OptimizerMigration(RunCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         voters = Voters(dist.new_group(backend="gloo") if trainer.world_size > 1 else None)
-        self._mailbox, self._group = Mailbox(voters), voters.group
+        self._mailbox = Mailbox(voters)
         self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell)
         self._resumer.after_state_is_loaded(trainer, self._runner)
         for entry in self._agenda.drop_past(trainer.global_step, trainer.current_epoch):
@@ -179,8 +180,8 @@ class OptimizerMigration(RunCallback):
             self._receive(order)
         for order in list(self._agenda.waiting):
             runner.finish(order, runner.refuse(order, "training ended first"))
-        if self._group is not None:
-            dist.destroy_process_group(self._group)
+        if (group := self._mailbox.voters.group) is not None:
+            dist.destroy_process_group(group)
         self._let_go()
 
     @override
@@ -188,9 +189,9 @@ class OptimizerMigration(RunCallback):
         self._let_go()
 
     def _let_go(self) -> None:
-        self._runner, self._group, self._mailbox = None, None, Mailbox(Voters())
+        self._runner, self._mailbox = None, Mailbox(Voters())
 
-    def _receive(self, order: Any) -> None:
+    def _receive(self, order: MigrationOrder) -> None:
         if order.id in self._agenda.done:  # asked again after a restart
             self._tell(order.id, self._agenda.done[order.id])
         self._agenda.add(order)

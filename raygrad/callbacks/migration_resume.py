@@ -53,15 +53,15 @@ class Resumer:
                 raise MigrationError(f"{message}: {report.reason}", report)
 
     def describe(self, trainer: Trainer) -> list[dict[str, Any]]:
-        """A change of code that is still to be applied must be seen again by whoever resumes from here."""
-        began = [
-            kind_name(each) if index in self._changed else kind
-            for index, (each, kind) in enumerate(zip(trainer.optimizers, self._built_kinds, strict=False))
-        ]
-        return [
-            lineage.describe(each, kind, trainer.lightning_module)
-            for each, kind in zip(trainer.optimizers, began, strict=False)
-        ]
+        entries = []
+        for index, (optimizer, built) in enumerate(zip(trainer.optimizers, self._built_kinds, strict=False)):
+            # A change of code that is still to be applied must be seen again by whoever resumes from here.
+            entry = lineage.describe(
+                optimizer, kind_name(optimizer) if index in self._changed else built, trainer.lightning_module
+            )
+            driving = [config.scheduler.optimizer is optimizer for config in trainer.lr_scheduler_configs]
+            entries.append(entry | {"schedulers": [number for number, drives in enumerate(driving) if drives]})
+        return entries
 
     def _install_loaders(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
         entries = dict(enumerate(lineage.read_record(checkpoint)["optimizers"]))

@@ -134,17 +134,18 @@ def replace_optimizer(trainer: Trainer, old: torch.optim.Optimizer, new: torch.o
     """Also where the module keeps it in an attribute, by itself or in a list, as manual optimization may."""
     if new is old:
         return
-    module, index = trainer.lightning_module, trainer.optimizers.index(old)
-    trainer.strategy.optimizers = [new if each is old else each for each in trainer.optimizers]
+    module, before = trainer.lightning_module, list(trainer.optimizers)
+    trainer.strategy.optimizers = [new if each is old else each for each in before]
+    # Lightning has made new wrappers for all of them, and a step through an old wrapper would not be counted.
     wrappers = module.optimizers()
-    wrapper = wrappers[index] if isinstance(wrappers, list) else wrappers
+    rewrapped: dict[Any, Any] = dict(zip(before, wrappers if isinstance(wrappers, list) else [wrappers], strict=True))
 
     def current(value: Any) -> Any:
-        if isinstance(value, torch.optim.Optimizer):
-            return new if value is old else wrapper if getattr(value, "optimizer", None) is old else value
-        if type(value) in (list, tuple) and value and isinstance(value[0], torch.optim.Optimizer):
-            return type(value)(map(current, value))
-        return value
+        if not isinstance(value, torch.optim.Optimizer):
+            return value
+        return new if value is old else rewrapped.get(getattr(value, "optimizer", None), value)
 
-    vars(module).update({name: current(value) for name, value in vars(module).items()})
+    for name, value in list(vars(module).items()):
+        several = type(value) in (list, tuple) and value and isinstance(value[0], torch.optim.Optimizer)
+        vars(module)[name] = type(value)(map(current, value)) if several else current(value)
     old.state.clear()

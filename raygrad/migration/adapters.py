@@ -121,7 +121,7 @@ class AdamaxAdapter(AdamAdapter):
     def _peak(group: Group, step: int) -> float:
         """About the largest magnitude among the normal values, of RMS 1, that the decaying maximum remembers."""
         remembered = min(max(step, 1), 1 / (1 - float(group["betas"][1])))
-        return math.sqrt(1 + 1.5 * math.log(remembered))
+        return math.sqrt(1 + 1.1 * math.log(remembered))
 
 
 class SGDAdapter(Adapter):
@@ -170,7 +170,8 @@ class LionAdapter(Adapter):
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         # The sign's RMS is 1. Its mean is sqrt(2 / pi) times the blend's mean over the blend's noise.
         blend, memory = group["betas"]
-        gain = math.sqrt(2 / math.pi) / jitter(memory, fresh=1 - blend)
+        # The memory is so long that a gradient seldom outlasts it: it counts as filled to 1 - 1 / e.
+        gain = math.sqrt(2 / math.pi) * (1 - blend / math.e) / jitter(memory, fresh=1 - blend)
         return Response(gain, 1 / gain)
 
     def decoupled(self, group: Group) -> bool:

@@ -17,7 +17,7 @@ _TIME = re.compile(r"(?:(step|epoch)[ :=_-]*)?(\d+)")
 
 
 def make_order(order_id: str, request: Request, step: int | None = None) -> MigrationOrder:
-    options = dict(request) if isinstance(request, Mapping) else {"to": request}
+    options: dict[str, Any] = dict(request) if isinstance(request, Mapping) else {"to": request}
     if "to" not in options:
         raise ConfigurationError(f"{request!r} names no kind. Write it as in {{'to': 'lion', 'lr': 1e-4}}.")
     own = {name: options.pop(name) for name in ("to", "optimizer", "dry_run") if name in options}

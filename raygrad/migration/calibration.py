@@ -10,6 +10,10 @@ import torch
 from raygrad.migration.adapter import Response
 
 MEASURES = ("update size", "curvature-weighted update size", "gradient noise")
+# A rule with less momentum takes larger steps that add up to less, so an equal size would be too timid.
+SIZE_ALLOWANCE = 1.4
+# Weights that were trained with no second moment are not used to a rule that has one, and v is only an estimate.
+ESTIMATE_CAUTION = 0.5
 
 
 class Sums(NamedTuple):
@@ -43,10 +47,12 @@ class Comparison:
     sums: Sums
     old: Response
     new: Response
+    guessed: bool = False
+    """Whether the kind changes on an estimated second moment."""
 
 
 def matched_factor(comparisons: Sequence[Comparison]) -> tuple[float, str] | None:
-    """The largest factor on the rate that raises none of three measures, and the measure that binds.
+    """The largest factor on the rate that keeps three measures within their margins, and the one that binds.
 
     Each alone fails for some pair. The update's size misses where it lands; weighting it by v, which stands in for
     the curvature, misses flat directions; and both miss that momentum makes small steps add up.
@@ -55,9 +61,11 @@ def matched_factor(comparisons: Sequence[Comparison]) -> tuple[float, str] | Non
     new = _measures([(each.lr, each.sums, each.new) for each in comparisons])
     if not all((*old, *new)):
         return None
+    guessed = any(each.guessed for each in comparisons)
+    margins = (ESTIMATE_CAUTION,) * 3 if guessed else (SIZE_ALLOWANCE, SIZE_ALLOWANCE, 1.0)
     # Three digits make the rate the same at any world size, and leave it exactly as it was between like rules.
-    factors = [float(f"{was / now:.3g}") for was, now in zip(old, new, strict=True)]
-    return min(factors), MEASURES[factors.index(min(factors))]
+    factors = [float(f"{margin * was / now:.3g}") for margin, was, now in zip(margins, old, new, strict=True)]
+    return min(factors), MEASURES[factors.index(min(factors))] + (", halved" if guessed else "")
 
 
 def _measures(parameters: Sequence[tuple[float, Sums, Response]]) -> tuple[float, float, float]:

@@ -13,7 +13,7 @@ class Mailbox:
     """Each round starts a broadcast of how many orders there are, and reads the one that the round before started."""
 
     def __init__(self, voters: Voters) -> None:
-        self._voters = voters
+        self.voters = voters
         self.orders: list[MigrationOrder] = []
         """On rank 0: those that the ranks have not been given yet."""
         self._count = torch.zeros(1, dtype=torch.int64, device="cpu")
@@ -21,12 +21,12 @@ class Mailbox:
 
     def round(self) -> list[MigrationOrder]:
         """Every rank calls this after each optimizer step, and gets the same orders."""
-        if self._voters.size == 1:
+        if self.voters.size == 1:
             return self._take(len(self.orders))
         count = self._finish_broadcast()
         announced = self._take(count) if count else []
         self._count.fill_(len(self.orders))
-        self._broadcast = dist.broadcast(self._count, group_src=0, group=self._voters.group, async_op=True)
+        self._broadcast = dist.broadcast(self._count, group_src=0, group=self.voters.group, async_op=True)
         return announced
 
     def close(self) -> list[MigrationOrder]:
@@ -43,4 +43,4 @@ class Mailbox:
 
     def _take(self, count: int) -> list[MigrationOrder]:
         taken, self.orders = self.orders[:count], self.orders[count:]
-        return self._voters.gather(taken)[0]
+        return self.voters.gather(taken)[0]

@@ -10,10 +10,10 @@ import torch
 
 from raygrad.errors import MigrationError
 from raygrad.migration import schedulers as schedules
-from raygrad.migration.calibration import Comparison, Sums
+from raygrad.migration.calibration import Sums
 from raygrad.migration.groups import CYCLE_KEYS, find_matrices, parameters_of, target_groups
 from raygrad.migration.pieces import check_supported, is_dtensor, is_sharded, successor
-from raygrad.migration.rates import Evidence, Rates, choose_rates, reference_rates
+from raygrad.migration.rates import Evidence, Rates, choose_rates, gather_evidence
 from raygrad.migration.registry import adapter_of, kind_name
 from raygrad.migration.report import MigrationReport, MigrationStatus
 from raygrad.migration.source import Source, Survey, merge_surveys
@@ -24,7 +24,6 @@ from raygrad.optim import handover
 from raygrad.optim.sharded import ShardedOptimizer
 
 _NOT_IN_THE_STATE = ("lr", "weight_decay")
-_LONG_RUN = 100_000
 
 
 @dataclasses.dataclass
@@ -48,6 +47,7 @@ class Migration:
     def prepare(self) -> MigrationReport:
         """Returns a dry run's report, or raises MigrationError on every rank. Either way nothing has changed."""
         self._began = time.perf_counter()
+        self._transfer: Transfer | None = None
         try:
             with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
                 self._convert()
@@ -89,7 +89,6 @@ class Migration:
         matrices = find_matrices(self.old, self.model) if self.matrices is None else self.matrices
         groups = target_groups(self.old, self._source_adapter, self.target, matrices)
         self._source = Source(self.old, self._source_adapter)
-        self._transfer: Transfer | None = None
         if self._same_rule(groups):  # the optimizer itself stays, so that its state is kept to the bit
             self.new = self.old
             return self._source.survey(), {}, {}
@@ -115,9 +114,16 @@ class Migration:
 
     def _plan(self) -> None:
         old, new = self.old.param_groups, self.new.param_groups
-        self.rates = choose_rates(old, new, self._source_adapter, self.target, self._evidence())
+        evidence = Evidence() if self._transfer is None else gather_evidence(old, self._transfer, self._sums)
+        self.rates = choose_rates(old, new, self._source_adapter, self.target, evidence)
         planned = [group | settings for group, settings in zip(new, self.rates.settings, strict=True)]
         self._changes = list(zip(new, self.rates.settings, strict=True))
+        # For the groups that are added later.
+        defaults = self.new.defaults | {
+            name: value for name, value in self.rates.settings[0].items() if name in self.new.defaults
+        }
+        defaults["lr"] = self.old.defaults["lr"] * self.rates.factors[0]
+        self._changes.append((self.new.defaults, defaults))
         for scheduler in schedules.with_inner(self.schedulers):
             changes = schedules.scheduler_changes(vars(scheduler), self.rates.factors, planned)
             schedules.check_rescales(scheduler, changes, old, planned)
@@ -125,31 +131,6 @@ class Migration:
         if CYCLE_KEYS[0] in old[0] and CYCLE_KEYS[0] not in new[0]:
             self.rates.notes.append("the scheduler no longer cycles the momentum")
         self._report = self._describe(self.rates, planned)
-
-    def _evidence(self) -> Evidence:
-        evidence, groups = Evidence(), self.old.param_groups
-        numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
-        rates = reference_rates(groups)
-        for index, sums in self._sums.items():
-            assert self._transfer is not None
-            treatment, number = self._transfer.treatments[index], numbers[index]
-            (old, old_group), (new, new_group) = self._source.routes[index], self._transfer.routes[index]
-            facts = (self._source.shapes[index], sums.weight_rms)
-            was = old.response(old_group, treatment.old_step, *facts)
-            # The new rule may grow bolder by itself, as RAdam does, and its rate is still open, so no cap applies.
-            ages = (treatment.new_step, treatment.new_step + _LONG_RUN)
-            now = max((new.response({**new_group, "lr": 0.0}, age, *facts) for age in ages), key=lambda r: r.gain)
-            comparison = Comparison(
-                rates[number],
-                sums,
-                dataclasses.replace(was, gain=was.gain * _side_ratio(old, self._source_adapter, groups[number])),
-                dataclasses.replace(
-                    now, gain=now.gain * _side_ratio(new, self.target.adapter, self.new.param_groups[number])
-                ),
-            )
-            (evidence.main if new is self.target.adapter else evidence.side).append(comparison)
-            evidence.by_group.setdefault(number, []).append(comparison)
-        return evidence
 
     def _describe(self, rates: Rates, planned: list[dict[str, Any]]) -> MigrationReport:
         with_momentum = transferred = sum(facts.momentum for facts in self._known.values())
@@ -187,7 +168,3 @@ def aborted(
         return report
     rates = tuple(float(group.get("lr") or 0.0) for group in optimizer.param_groups)
     return dataclasses.replace(report, from_kind=kind_name(optimizer), lr_before=rates, lr_after=rates)
-
-
-def _side_ratio(route: object, whole: object, group: dict[str, Any]) -> float:
-    return 1.0 if route is whole else group["adamw_lr_ratio"]

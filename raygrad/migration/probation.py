@@ -21,6 +21,7 @@ NORM_FACTOR = 10.0
 PATIENCE = 2
 """Steps in a row outside the band. One alone may be a bad batch."""
 _LOSS_MARGIN_UNKNOWN_NOISE = 0.5
+_WINDOW = 8
 
 
 class Band:
@@ -30,8 +31,8 @@ class Band:
     """
 
     def __init__(self, losses: Sequence[float]) -> None:
-        self._losses = [loss for loss in losses if math.isfinite(loss)]
-        self._loss_limit: float | None = None
+        self._before = [loss for loss in losses if math.isfinite(loss)]
+        self._after: list[float] | None = None
         self._norm_limit: float | None = None
         self.strikes = 0
 
@@ -40,25 +41,37 @@ class Band:
         for name, value in (("loss", loss), ("gradient norm", norm)):
             if value is not None and not math.isfinite(value):
                 return f"the {name} is {value}"
-        if self._loss_limit is None and loss is not None:
-            self._loss_limit = _loss_limit([*self._losses, loss])
-        if self._norm_limit is None and norm:
-            self._norm_limit = NORM_FACTOR * norm
-        for name, value, limit in (("loss", loss, self._loss_limit), ("gradient norm", norm, self._norm_limit)):
-            if value is not None and limit is not None and value > limit:
+        for name, value, limit in [*self._loss_tests(loss), *self._norm_tests(norm)]:
+            if value > limit:
                 self.strikes += 1
                 return f"the {name} is {value:.4g}, above its band's {limit:.4g}" if self.strikes >= PATIENCE else None
         self.strikes = 0
         return None
 
+    def _norm_tests(self, norm: float | None) -> list[tuple[str, float, float]]:
+        if not norm:
+            return []
+        self._norm_limit = self._norm_limit or NORM_FACTOR * norm
+        return [("gradient norm", norm, self._norm_limit)]
 
-def _loss_limit(losses: list[float]) -> float:
-    level = statistics.median(losses[-8:])
-    if len(losses) < 5:
-        return max(losses) + _LOSS_MARGIN_UNKNOWN_NOISE * abs(level)
-    # From step to step, so that a falling loss does not pass for noise.
-    noise = math.sqrt(statistics.fmean((b - a) ** 2 for a, b in itertools.pairwise(losses)) / 2)
-    return level + max(LOSS_DEVIATIONS * noise, LEAST_LOSS_MARGIN * abs(level))
+    def _loss_tests(self, loss: float | None) -> list[tuple[str, float, float]]:
+        if loss is None:
+            return []
+        if self._after is None:
+            self._before, self._after = [*self._before, loss], []
+            return []
+        self._after = [*self._after, loss][-_WINDOW:]
+        level = statistics.median(self._before[-_WINDOW:])
+        if len(self._before) < _WINDOW:
+            return [("loss", loss, max(self._before) + _LOSS_MARGIN_UNKNOWN_NOISE * abs(level))]
+        # From step to step, so that a falling loss does not pass for noise.
+        noise = math.sqrt(statistics.fmean((b - a) ** 2 for a, b in itertools.pairwise(self._before)) / 2)
+        tests = [("loss", loss, noise)]
+        if len(self._after) >= _WINDOW // 2:  # a median's noise is less, so it shows a lasting rise that is smaller
+            spread = noise * math.sqrt(math.pi / 2 * (1 / len(self._after) + 1 / _WINDOW))
+            tests.append(("median loss", statistics.median(self._after), spread))
+        least = LEAST_LOSS_MARGIN * abs(level)
+        return [(name, value, level + max(LOSS_DEVIATIONS * spread, least)) for name, value, spread in tests]
 
 
 class Probation:
@@ -87,6 +100,7 @@ class Probation:
             else saved
             for saved, current, back in zip(self._groups, new.param_groups, inverse, strict=True)
         ]
+        new.state.clear()  # to make room
         old = self._old or successor(new, self._adapter, groups)
         for group, settings in zip(old.param_groups, groups, strict=True):
             group.update(settings)

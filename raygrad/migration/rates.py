@@ -6,12 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raygrad.errors import ConfigurationError
-from raygrad.migration.adapter import Adapter, Group
-from raygrad.migration.calibration import Comparison, matched_factor, mean_gain
+from raygrad.migration.adapter import Adapter, Group, Response
+from raygrad.migration.calibration import Comparison, Sums, matched_factor, mean_gain
 from raygrad.migration.schedulers import rescaled_rates
 from raygrad.migration.target import Target
+from raygrad.migration.transfer import Transfer
 
 _FAR_ABOVE = 2.0
+_LONG_RUN = 100_000
 
 
 @dataclasses.dataclass
@@ -37,6 +39,33 @@ def reference_rates(groups: Sequence[Group]) -> list[float]:
     """The groups' rates, or their base rates while a schedule holds them all at 0."""
     rates = [float(group["lr"]) for group in groups]
     return rates if any(rates) else [float(group.get("initial_lr", 0.0)) for group in groups]
+
+
+def gather_evidence(groups: Sequence[Group], transfer: Transfer, sums: Mapping[int, Sums]) -> Evidence:
+    evidence, rates, source, target = Evidence(), reference_rates(groups), transfer.source, transfer.target.adapter
+    numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
+    for index, totals in sums.items():
+        treatment, number = transfer.treatments[index], numbers[index]
+        (old, old_group), (new, new_group) = source.routes[index], transfer.routes[index]
+        facts = (source.shapes[index], totals.weight_rms)
+        was = old.response(old_group, treatment.old_step, *facts)
+        # A new rule may grow bolder by itself, as RAdam does. Its rate is still open, so no cap on that applies.
+        ages = [treatment.new_step] + [_LONG_RUN] * (source.adapter is not target)
+        now = max((new.response({**new_group, "lr": 0.0}, age, *facts) for age in ages), key=lambda each: each.gain)
+        comparison = Comparison(
+            rates[number],
+            totals,
+            was if old is source.adapter else _of_side_rule(was, groups[number]),
+            now if new is target else _of_side_rule(now, transfer.new.param_groups[number]),
+            guessed=not treatment.known.second_moment and source.adapter is not target,
+        )
+        (evidence.main if new is target else evidence.side).append(comparison)
+        evidence.by_group.setdefault(number, []).append(comparison)
+    return evidence
+
+
+def _of_side_rule(response: Response, group: Group) -> Response:
+    return dataclasses.replace(response, gain=response.gain * group["adamw_lr_ratio"])
 
 
 def choose_rates(
@@ -66,7 +95,7 @@ def _factors(
     rates = reference_rates(old)
     first = next((rate for rate in rates if rate), 0.0)
     if target.lr is None and matched:
-        return [matched[0]] * len(old), f"calibrated to match the {matched[1]}"
+        return [matched[0]] * len(old), f"calibrated on the {matched[1]}"
     if target.lr is None and source is target.adapter:
         return [1.0] * len(old), "kept"
     if not first:

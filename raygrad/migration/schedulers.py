@@ -90,7 +90,9 @@ def check_rescales(scheduler: Any, changes: Mapping[str, Any], old: Groups, new:
 
 
 def _next_rates(scheduler: Any, changes: Mapping[str, Any], groups: Groups) -> list[float]:
-    toys = [{name: copy.copy(value) for name, value in group.items()} | {"params": []} for group in groups]
+    toys: list[dict[str, Any]] = [
+        {name: copy.copy(value) for name, value in group.items()} | {"params": []} for group in groups
+    ]
     stand_in = torch.optim.Optimizer(toys, {})
     twin = copy.copy(scheduler)
     for name, value in (vars(scheduler) | dict(changes)).items():

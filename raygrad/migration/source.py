@@ -11,6 +11,9 @@ from raygrad.migration.factors import Factors
 from raygrad.migration.groups import parameters_of
 from raygrad.migration.pieces import chunks, gradients_of, is_sharded, local, pieces_of, take
 
+_LEAST_SHARE = 0.01
+"""Of its parameter's mean, below which no estimated second moment lies."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Known:
@@ -49,6 +52,7 @@ class Source:
     """This rank's share of the old state. Nothing here alters it, and nothing is a collective."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, adapter: Adapter) -> None:
+        self.adapter = adapter
         self.pieces = pieces_of(optimizer)
         self.routes = routes_of(adapter, optimizer)
         parameters = parameters_of(optimizer)
@@ -89,10 +93,15 @@ class Source:
     def neutral(self, index: int, place: Place, facts: Known) -> NeutralState:
         neutral = self._read(index, place)
         if not facts.second_moment:
-            # One sample says little of its own element, and a small one would make a huge step. Rows and columns
-            # say more, and the sample itself keeps an outlier from being underrated.
-            smooth = self.factors[index].spread(place.start, place.count)
-            neutral.second_moment = smooth.lerp_(self._squares(index, place, neutral, facts), 0.25)
+            # One sample says little of its own element, and a small one would make a huge step. Rows and columns say
+            # more, and the sample itself keeps an outlier from being underrated.
+            factors = self.factors[index]
+            estimate = factors.spread(place.start, place.count).lerp_(self._squares(index, place, neutral, facts), 0.25)
+            # A row that this batch missed, a rare token's or a quiet unit's, may still have momentum, or wake up.
+            estimate.clamp_(min=_LEAST_SHARE * factors.rows.mean())
+            if neutral.momentum is not None and facts.gradient:
+                torch.maximum(estimate, self._momentum_squares(index, neutral) / 4, out=estimate)
+            neutral.second_moment = estimate
         return neutral
 
     def empty(self, index: int) -> torch.Tensor:
@@ -104,6 +113,9 @@ class Source:
             gradient = self._opened(index)[1]
             assert gradient is not None
             return self._range(index, gradient, place).square()
+        return self._momentum_squares(index, neutral)
+
+    def _momentum_squares(self, index: int, neutral: NeutralState) -> torch.Tensor:
         adapter, group = self.routes[index]
         assert neutral.momentum is not None
         return (neutral.momentum / jitter(adapter.memory(group) or 0.0)).square_()
@@ -136,5 +148,5 @@ class Source:
         state = self._opened(index)[0]
         if state.get("step", 1):
             return bool(state)
-        tensors = [value for value in state.values() if torch.is_tensor(value) and value.numel()]
-        return any(tensor.min() != tensor.max() for tensor in tensors)
+        fresh = self.routes[index][1].get("initial_accumulator_value", 0)
+        return any((value != fresh).any() for value in state.values() if torch.is_tensor(value))

@@ -64,6 +64,7 @@ class Transfer:
             device = torch.device("cpu") if dist.get_backend(self.group) == "gloo" else self.source.devices[0]
             size = max(element.itemsize for element in self.source.dtypes) * 2 * chunk_size(self.source.devices[0])
             self._staging = torch.empty(size, dtype=torch.uint8, device=device)
+            self._pooled = torch.cat([self.source.empty(0), *self._samples()])
 
     def fill(self, old_ranges: list[Ranges], new_ranges: list[Ranges]) -> dict[int, Sums]:
         """Takes every rank's ranges. Returns this rank's share of the sums that the rate is calibrated on."""
@@ -95,12 +96,13 @@ class Transfer:
         return Treatment(known, old_step, old_step if restart is None else restart, restart is not None, factor)
 
     def _pool_samples(self) -> None:
-        parts = [part for factors in self.source.factors.values() for part in (factors.rows, factors.columns)]
-        if parts:
-            pooled = torch.cat([part.view(-1) for part in parts])
-            dist.all_reduce(pooled, group=self.group)
-            for part, total in zip(parts, pooled.split([part.numel() for part in parts]), strict=True):
-                part.view(-1).copy_(total)
+        if parts := self._samples():
+            dist.all_reduce(self._pooled, group=self.group)
+            for part, total in zip(parts, self._pooled.split([len(part) for part in parts]), strict=True):
+                part.copy_(total)
+
+    def _samples(self) -> list[torch.Tensor]:
+        return [part.view(-1) for factors in self.source.factors.values() for part in (factors.rows, factors.columns)]
 
     def _exchange(self, old_ranges: list[Ranges], new_ranges: list[Ranges]) -> None:
         """All ranks go through the moves in one order, so the blocking sends and receives cannot deadlock."""

@@ -50,9 +50,7 @@ class Muon(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for group in self.param_groups:  # torch.optim.Muon's state dict has no settings for AdamW
-            group.update(
-                {key: value for key, value in self.defaults.items() if key.startswith("adamw") and key not in group}
-            )
+            group.update({key: self.defaults[key] for key in self.defaults.keys() - group.keys()})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

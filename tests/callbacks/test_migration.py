@@ -127,14 +127,15 @@ class Asker(L.Callback):
     """Makes requests from threads on rank 0, and keeps the run going until they are answered."""
 
     def __init__(self, callback, *requests):
-        self.callback, self.requests, self.futures = callback, requests, []
+        self.callback, self.requests, self.futures, self.answered = callback, requests, [], False
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.is_global_zero and not self.futures:
             pool = ThreadPoolExecutor(len(self.requests))
             self.futures = [pool.submit(request, self.callback.run) for request in self.requests]
         time.sleep(0.02)
-        trainer.should_stop = trainer.strategy.broadcast(all(future.done() for future in self.futures))
+        trainer.should_stop = self.answered  # a step later, so that the new optimizer has stepped
+        self.answered = trainer.strategy.broadcast(all(future.done() for future in self.futures))
 
     def answers(self):
         return [future.exception() or future.result() for future in self.futures]
@@ -231,15 +232,15 @@ def on_probation(root, lr, sharded, dtype):
             )
 
     fit(root, module, callback, Watcher(), steps=16, sharded=sharded)
-    untouched, module = seen, Module(dtype=dtype)
+    switched, module = seen, Module(dtype=dtype)
     seen = {}
     fit(root, module, Watcher(), steps=16, sharded=sharded)
-    return untouched, seen, callback.run.migrations()
+    return switched, seen, callback.run.migrations()
 
 
 @pytest.mark.parametrize(("sharded", "dtype"), [(False, torch.float32), (True, torch.bfloat16)])
 def test_probation_restores_all_ranks_while_the_schedule_goes_on(ranks, tmp_path, sharded, dtype):
-    for seen, unswitched, (committed, undone) in ranks(2).run(on_probation, tmp_path, 0.7, sharded, dtype):
+    for seen, unswitched, (committed, undone) in ranks(2).run(on_probation, tmp_path, 30.0, sharded, dtype):
         assert (committed.status, undone.status, undone.ranks) == ("committed", "rolled back", 2)
         assert 8 < undone.step <= 14 and "above its band" in undone.reason
         assert_same(seen[undone.step][:2], unswitched[8][:2])

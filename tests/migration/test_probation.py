@@ -1,0 +1,78 @@
+"""The band that a probation judges by, the snapshot that it restores, and the way of orders to the ranks."""
+
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from raygrad.migration.mailbox import Mailbox
+from raygrad.migration.order import MigrationOrder
+from raygrad.migration.probation import Band
+from raygrad.migration.snapshot import Snapshot
+from raygrad.migration.voting import Voters
+from raygrad.optim.handover import shard_in_place
+from tests.migration.toys import assert_same, frozen
+
+
+def verdict(seed, shift=lambda step: 0.0, norm=lambda step: 1.0):
+    noise = random.Random(seed)
+    band = Band([noise.gauss(2, 0.1) for _ in range(32)])
+    return next(filter(None, (band.judge(noise.gauss(2, 0.1) + shift(step), norm(step)) for step in range(100))), None)
+
+
+def test_noise_and_one_bad_batch_seldom_end_a_probation():
+    failed = [
+        verdict(seed, lambda step: 5.0 * (step == 20), lambda step: 50.0 if step == 20 else 1.0) for seed in range(200)
+    ]
+    assert sum(map(bool, failed)) <= 6
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reason"),
+    [
+        ({"shift": lambda step: 1.0 * (step > 5)}, "the loss is"),
+        ({"shift": lambda step: 0.3 * (step > 5)}, "loss is"),
+        ({"shift": lambda step: math.nan if step == 3 else 0}, "the loss is nan"),
+        ({"norm": lambda step: 20.0 if step > 5 else 1.0}, "the gradient norm is 20"),
+    ],
+)
+def test_a_lasting_rise_does(trouble, reason):
+    assert all(reason in verdict(seed, **trouble) for seed in range(20))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_snapshot_restores_weights_buffers_and_state_again_and_again_but_not_the_rate(sharded):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    optimizer = torch.optim.NAdam(model.parameters())
+    optimizer = shard_in_place(optimizer) if sharded else optimizer
+
+    def step():
+        model(torch.randn(5, 3)).pow(3).sum().backward()
+        optimizer.step()
+
+    step()
+    snapshot, before = Snapshot(model, [optimizer]), (frozen(model), frozen(optimizer)["state"])
+    for rate in (0.5, 0.25):
+        optimizer.param_groups[0]["lr"] = rate
+        step()
+        snapshot.restore([optimizer])
+        assert_same((model.state_dict(), optimizer.state_dict()["state"]), before)
+        assert optimizer.param_groups[0]["lr"] == rate
+
+
+def rounds_of_a_mailbox():
+    mailbox, arrivals = Mailbox(Voters(dist.group.WORLD)), []
+    with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as blocking:
+        for step in range(8):
+            if dist.get_rank() == 0 and step in (3, 4):
+                mailbox.orders.append(MigrationOrder(str(step), "lion"))
+            arrivals += [(order.id, step) for order in mailbox.round()]
+        calls = blocking.call_count
+    return arrivals, calls, mailbox.close()
+
+
+def test_orders_reach_every_rank_a_step_later_and_idle_steps_make_no_blocking_call(ranks):
+    assert ranks(3).run(rounds_of_a_mailbox) == [([("3", 4), ("4", 5)], 2, [])] * 3
