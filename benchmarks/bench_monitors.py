@@ -97,7 +97,7 @@ def main():
     print(hardware())
     with tempfile.TemporaryDirectory() as folder, wandb.init(dir=folder) as run:
         common = {"folder": folder, "wandb_run": run, "enable_model_summary": False}
-        compare("The demo's GPT on CPU", Plain, torch.randint(256, (16, 65)), 100, 7, accelerator="cpu", **common)
+        compare("The demo's GPT on CPU", Plain, torch.randint(256, (16, 65)), 60, 7, accelerator="cpu", **common)
         if torch.cuda.is_available():
             batch = torch.randint(50257, (8, 1025))
             compare("GPT-2 124M on a GPU", Gpt2, batch, 100, 5, accelerator="gpu", precision="bf16-mixed", **common)

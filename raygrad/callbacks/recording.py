@@ -91,8 +91,9 @@ class Recording:
         self._gradients = self._weights = None
         if terrain.has_tensors:
             every = partial(Interval, optimizers=len(trainer.optimizers))
+            replaceable = () if self._automatic else parameters
             shares = Shares(parameters, trainer.global_rank, trainer.world_size)
-            self._gradients = gradients and GradientProbe(parameters, shares, every(gradients.histogram_interval))
+            self._gradients = gradients and GradientProbe(shares, every(gradients.histogram_interval), replaceable)
             self._weights = weights and WeightProbe(
                 shares, every(weights.update_interval), every(weights.histogram_interval)
             )
@@ -214,7 +215,7 @@ class Recording:
         if reason := terrain.why_not_averaged(not draft.passes or draft.passes[-1].averages):
             self._note(f"raygrad records no averaged gradient where there is none: {reason}.")
             return
-        if unannounced or not draft.passes or not probe.is_current(np.flatnonzero(followed.members).tolist()):
+        if unannounced or not draft.passes or not probe.is_current(followed.members):
             probe.measure(draft.step, terrain.scale(optimizer))
         probe.fill(draft)
         if draft.gradient is None:

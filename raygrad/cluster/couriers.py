@@ -15,6 +15,8 @@ from raygrad.stats.step import StepFigures
 
 _QUEUE_BYTES = 128 * 2**20
 _STEPS_A_DELIVERY = 250
+# Steps are finished by the channel's thread, unless so many wait that it must be held up: each holds pinned memory.
+_MOST_UNFINISHED = 64
 
 
 class Unfinished(Protocol):
@@ -53,7 +55,8 @@ class FigureCourier:
     def send(self, step: int, figures: Unfinished) -> None:
         self._unfinished.append(figures)
         self._last_step = step
-        self._finish_ready()
+        if len(self._unfinished) > _MOST_UNFINISHED:
+            self._finish_ready()
         if len(self._queue) >= _STEPS_A_DELIVERY:
             self.channel.hurry()
 
@@ -69,9 +72,7 @@ class FigureCourier:
     def wait_to_close(self, patience: float) -> bool:
         """Deliver the rest. On rank 0, True means that the run folder is complete."""
         self._urgent_step = self._last_step
-        last = self.place = Place(
-            FINISHED, self.place.step, self.place.epoch, self.place.batch_idx, self.place.progress
-        )
+        last = self.place = self.place._replace(phase=FINISHED)
         try:
             if not self.channel.wait_until(lambda: self._delivered_place is last, patience):
                 return False

@@ -1,6 +1,6 @@
 """A rank that stopped, and where each rank was last seen."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from raygrad.health.alert import Finding, some_ranks
 
@@ -11,8 +11,7 @@ _FIRST_STEP = 5
 _ANSWER_SECONDS = 5.0  # a live process reports every second, even if its training thread hangs
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(NamedTuple):
     phase: str
     step: int
     epoch: int

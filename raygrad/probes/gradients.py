@@ -3,7 +3,9 @@
 import weakref
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from raygrad.optim.sharded import ShardedOptimizer
@@ -22,15 +24,16 @@ class GradientProbe:
     Wherever a `scale` is passed, it is what a loss scaler has left the gradients multiplied by.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], shares: Shares, histogram_interval: Interval) -> None:
-        self._parameters, self._shares, self._histogram_interval = parameters, shares, histogram_interval
+    def __init__(self, shares: Shares, histogram_interval: Interval, replaceable: Sequence[Tensor]) -> None:
+        """`replaceable` are the parameters whose `.grad` the user's code may set between backward and step."""
+        self._shares, self._histogram_interval, self._replaceable = shares, histogram_interval, replaceable
         self._measurement: Measurement | None = None
         self._histograms: tuple[list[int], Tensor] | None = None
-        self._measured: list[weakref.ref[Tensor] | None] | None = None  # the tensors that `.grad` held
+        self._measured: list[weakref.ref[Tensor] | None] | None = None  # the tensors that their `.grad` held
 
     def measure(self, step: int, scale: Tensor | None, own: Measurement | None = None) -> None:
         """`own`, if given, is a measurement of the same tensors, which saves a pass if it covers them all."""
-        self._measured = [None if (grad := one.grad) is None else weakref.ref(grad) for one in self._parameters]
+        self._measured = [None if (grad := one.grad) is None else weakref.ref(grad) for one in self._replaceable]
         self._measurement = self._histograms = None
         if (found := self._shares.gradients()) is None:
             return
@@ -42,12 +45,13 @@ class GradientProbe:
     def forget(self) -> None:
         self._measured = None
 
-    def is_current(self, indices: Sequence[int]) -> bool:
+    def is_current(self, members: NDArray[np.bool_]) -> bool:
         """Clipping changes a gradient in place. Another tensor in `.grad` is another gradient."""
-        if self._measured is None:
-            return False
-        pairs = ((self._measured[index], self._parameters[index].grad) for index in indices)
-        return all(then is None if now is None else then is not None and then() is now for then, now in pairs)
+        return self._measured is not None and all(
+            then is None if now.grad is None else then is not None and then() is now.grad
+            for then, now, is_member in zip(self._measured, self._replaceable, members, strict=False)
+            if is_member
+        )
 
     def fill(self, draft: Draft) -> None:
         draft.gradient = self._measurement
@@ -60,7 +64,7 @@ class GradientProbe:
         known = [index for index in indices if index is not None]
         if (records := optimizer.gradient_records()) is None:
             return
-        draft.gradient = Measurement(known, records, rows=rows)
+        draft.gradient = Measurement(known, records.clone(), rows=rows)
         if self._histogram_interval.is_due(draft.step):
             pieces = zip(indices, optimizer.gradient_pieces() or (), strict=True)
             held = {index: piece for index, piece in pieces if index is not None and piece is not None}

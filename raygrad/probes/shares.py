@@ -16,6 +16,7 @@ class Shares:
     def __init__(self, parameters: Sequence[Tensor], rank: int, world_size: int) -> None:
         self._parameters = parameters
         self._distributed = [index for index, parameter in enumerate(parameters) if isinstance(parameter, DTensor)]
+        self._all_plain = not self._distributed and not any(map(nn.parameter.is_lazy, parameters))
         self.shards = np.zeros(len(parameters), np.int64)  # which shard of each parameter this rank holds
         mine = []
         for index in self._distributed:
@@ -39,6 +40,8 @@ class Shares:
 
     def weights(self, indices: Sequence[int]) -> tuple[list[int], list[Tensor]]:
         """What this rank holds of these parameters, less any that a lazy module has yet to make."""
+        if self._all_plain:
+            return list(indices), [self._parameters[index] for index in indices]
         made = [index for index in indices if not nn.parameter.is_lazy(self._parameters[index])]
         return made, [local(self._parameters[index]) for index in made]
 
@@ -48,8 +51,8 @@ class Shares:
             parameter = self._parameters[index]
             if parameter.grad is not None and parameter.grad.placements != parameter.placements:  # type: ignore[attr-defined]
                 return None
-        found = [(index, gradient) for index in self.mine if (gradient := self._parameters[index].grad) is not None]
-        return [index for index, _ in found], [local(gradient) for _, gradient in found]
+        found = {index: gradient for index in self.mine if (gradient := self._parameters[index].grad) is not None}
+        return list(found), list(map(local, found.values()) if self._distributed else found.values())
 
 
 def _place(parameter: DTensor) -> tuple[int, bool]:

@@ -43,7 +43,7 @@ class Measurement:
     ) -> None:
         self.indices = indices
         self._rows = slice(None) if rows is None else rows  # those of `records` that `indices` names
-        self._records = to_host(records)
+        self._records = records if records.is_cpu else to_host(records)
         self._scale = scale  # on the host; the values were this many times too large
 
     def write_into(self, records: Floats) -> Floats:

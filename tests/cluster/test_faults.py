@@ -73,6 +73,7 @@ def test_a_killed_process_is_replaced_and_the_statistics_go_on(victim, tmp_path)
 
 def test_a_stopped_aggregator_costs_only_what_the_queue_cannot_hold(monkeypatch, tmp_path):
     monkeypatch.setattr(couriers, "_QUEUE_BYTES", 5 * (2000 + 150 * 9))
+    monkeypatch.setattr(couriers, "_MOST_UNFINISHED", 0)
     monkeypatch.setattr(channel, "_STALL_SECONDS", 1)
 
     def stop():
