@@ -83,7 +83,7 @@ class Sink:
 
 
 def throughput(folder, world_size, steps):
-    with embedded_ray(processes.make_scratch(), num_cpus=0):
+    with embedded_ray(processes.make_scratch(), num_cpus=3):
         run, root = begin(folder, world_size), ray.remote(RootActor).remote()
         nodes = [range(first, first + NODE_SIZE) for first in range(0, world_size, NODE_SIZE)]
         root_rate = rate(root.add, messages(run, nodes, steps))

@@ -50,7 +50,7 @@ def test_of_a_replayed_step_the_last_attempt_counts(tmp_path):
 
 
 def test_a_long_table_is_split_into_parts(monkeypatch, tmp_path):
-    monkeypatch.setattr(tables, "_PART_ROWS", 4)
+    monkeypatch.setattr(tables, "_PART_BYTES", 110)
     write_run(tmp_path, steps(0, 1))
     writer = tables.TableWriter(tmp_path, "incidents", 0)
     for step in range(10):

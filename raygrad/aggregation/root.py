@@ -44,6 +44,7 @@ class RunAggregator:
         self._history = History(run.folder, run.attempt, self._parameters)
         self._weights: tuple[Floats, list[WeightCopy]] | None = None
         self._members: dict[int, NDArray[np.bool_]] = {}
+        self._unlogged_ratio: dict[int, float] = {}
         self._news = News()
         self._clock, self._last_tick, self._now = clock, clock(), 0.0
         self._flush_at = self._latest_at = 0.0
@@ -107,7 +108,11 @@ class RunAggregator:
         self._history.add(figures, reading, weights, row)
         for alert in reading.alerts:
             self._announce(alert)
+        # The ratio's interval need not meet the loggers', so they get the newest that they have not had.
+        if not np.isnan(row["update_ratio"]):
+            self._unlogged_ratio[figures.optimizer] = row["update_ratio"]
         if figures.log_step is not None:
+            row["update_ratio"] = self._unlogged_ratio.pop(figures.optimizer, np.nan)
             self._news.scalars.append((figures.log_step, self._scalars(figures, reading, weights, row)))
 
     def _scalars(

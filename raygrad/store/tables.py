@@ -8,10 +8,10 @@ import pyarrow.compute as pc
 from raygrad.store import files
 from raygrad.store.manifest import Manifest
 
-# The newest part is written again at each flush until it is this long, so a long run has few files.
-_PART_ROWS = 20_000
-# While the disk refuses writes, older rows than these are given up.
-_MOST_UNWRITTEN_ROWS = 500_000
+# The newest part is written again at each flush until it is this large in memory, so a long run has few files.
+_PART_BYTES = 2**21
+# While the disk refuses writes, the oldest rows beyond this are given up.
+_MOST_UNWRITTEN_BYTES = 2**26
 
 
 def _schema(**types: str | pa.DataType) -> pa.Schema:
@@ -109,7 +109,7 @@ class TableWriter:
 
     def append(self, columns: dict[str, object]) -> None:
         rows = pa.concat_tables([self._rows, build(self._table, self._attempt, columns)])
-        self._rows = rows.slice(max(0, len(rows) - _MOST_UNWRITTEN_ROWS))
+        self._rows = rows.slice(len(rows) // 2) if rows.nbytes > _MOST_UNWRITTEN_BYTES else rows
         self._unwritten = True
 
     def flush(self) -> None:
@@ -118,5 +118,5 @@ class TableWriter:
         self._rows = self._rows.combine_chunks()
         files.write_bytes(path_of(self._folder, self._table, self._attempt, self._part), files.to_parquet(self._rows))
         self._unwritten = False
-        if len(self._rows) >= _PART_ROWS:
+        if self._rows.nbytes >= _PART_BYTES:
             self._rows, self._part = self._rows.schema.empty_table(), self._part + 1
