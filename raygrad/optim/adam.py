@@ -1,6 +1,6 @@
 """torch.optim.Adam and AdamW, sharded over the ranks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -8,11 +8,17 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from raygrad import torch_private
+from raygrad.optim import update
 from raygrad.optim.adam_state import AdamState
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.moments import Moments
 from raygrad.optim.piece import Piece
 from raygrad.optim.sharded import ShardedOptimizer, State
+from raygrad.stats import plain
+from raygrad.stats.backends import backend_for
+
+if TYPE_CHECKING:
+    from raygrad.optim.adam_gpu import FusedStep
 
 
 class DistributedAdam(ShardedOptimizer):
@@ -53,6 +59,7 @@ class DistributedAdam(ShardedOptimizer):
     def set_up(self, *args: Any, **kwargs: Any) -> None:
         super().set_up(*args, **kwargs)
         self._moments = Moments(self.shard)
+        self._fused: FusedStep | None = None
 
     @property
     def adam_state(self) -> AdamState:
@@ -87,44 +94,68 @@ class DistributedAdam(ShardedOptimizer):
             moments.adopt(piece, state[piece.parameter])
 
     def _begin_update(self, gradients: Gradients) -> bool:
-        if gradients.device.type == "cpu" and not super()._begin_update(gradients):
+        fuses = bool(gradients.parts) and _has_triton(gradients.device)
+        # On an accelerator, the kernels read the flag that would skip the step.
+        if not fuses and gradients.device.type == "cpu" and not super()._begin_update(gradients):
             return False
         self._adopt([piece for part in gradients.parts for piece in part.pieces])
         self._moments.advance(gradients.used, gradients.skip)
+        self._fused = None
+        if fuses:
+            from raygrad.optim.adam_gpu import FusedStep
+
+            self._fused = FusedStep(gradients, self._moments, self.measure_steps)
         return True
 
     def _update(self, part: Part, gradients: Gradients) -> None:
-        divisor, device = self._prepare(part, gradients), part.segment.device
+        fused, segment = self._fused, part.segment
+        if fused is None or not all(fused.takes(segment.dtype, segment.device, group) for group in self.param_groups):
+            if fused is not None:
+                fused.forgo_records()
+            self._update_by_torch(part, gradients)
+            return
+        if part.has_other_dtypes():
+            part.own()
         for number, pieces, tensors in part.by_group():
             group = self.param_groups[number]
-            steps, exp_avgs, exp_avg_sqs = zip(*(self._moments.views[piece.index] for piece in pieces), strict=True)
-            update = torch_private.fused_adamw_ if group["decoupled_weight_decay"] else torch_private.fused_adam_
-            lr = group["lr"]
-            update(
-                [piece.tensor for piece in pieces],
-                tensors,
-                exp_avgs,
-                exp_avg_sqs,
-                self._peaks(pieces) if group["amsgrad"] else [],
-                steps,
-                lr=lr.to(device) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr),  # type: ignore[arg-type]
-                beta1=float(group["betas"][0]),
-                beta2=float(group["betas"][1]),
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=group["amsgrad"],
-                maximize=group["maximize"],
-                grad_scale=None if divisor is None else divisor.to(device),
-                found_inf=None if gradients.skip is None else gradients.skip.to(device),
-            )
-        self._round_masters(part)
+            fused.update(pieces, tensors, self._peaks(pieces) if group["amsgrad"] else [], group)
+
+    def _end_update(self) -> None:
+        if self._fused is not None:
+            self.step_records, self._fused = self._fused.records(), None
+
+    def _update_by_torch(self, part: Part, gradients: Gradients) -> None:
+        device = part.segment.device
+        with update.prepared(part, gradients.divisor, self.shard.world_size == 1) as divisor:
+            for number, pieces, tensors in part.by_group():
+                group, views = self.param_groups[number], self._moments.views
+                steps, exp_avgs, exp_avg_sqs = zip(*[views[piece.index] for piece in pieces], strict=True)
+                lr = group["lr"]
+                (torch_private.fused_adamw_ if group["decoupled_weight_decay"] else torch_private.fused_adam_)(
+                    [piece.tensor for piece in pieces],
+                    tensors,
+                    exp_avgs,
+                    exp_avg_sqs,
+                    self._peaks(pieces) if group["amsgrad"] else [],
+                    steps,
+                    lr=lr.to(device) if isinstance(lr, Tensor) and not lr.is_cpu else float(lr),  # type: ignore[arg-type]
+                    beta1=float(group["betas"][0]),
+                    beta2=float(group["betas"][1]),
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=group["amsgrad"],
+                    maximize=group["maximize"],
+                    grad_scale=None if divisor is None else divisor.to(device),
+                    found_inf=None if gradients.skip is None else gradients.skip.to(device),
+                )
 
     def _peaks(self, pieces: list[Piece]) -> list[Tensor]:
         """amsgrad's largest second moments."""
-        states = [self._state_on_device(piece) for piece in pieces]
+        states = [update.state_on_device(self, piece) for piece in pieces]
         for piece, state in zip(pieces, states, strict=True):
-            peak = state.get("max_exp_avg_sq")
-            state["max_exp_avg_sq"] = torch.zeros_like(piece.tensor) if peak is None else peak.contiguous()
+            peak, tensor = state.get("max_exp_avg_sq"), piece.tensor
+            peak = torch.zeros_like(tensor) if peak is None else peak
+            state["max_exp_avg_sq"] = peak.to(tensor.dtype).expand_as(tensor).contiguous()
         return [state["max_exp_avg_sq"] for state in states]
 
 
@@ -151,6 +182,11 @@ class DistributedAdamW(DistributedAdam):
         gradient_dtype: torch.dtype | None = None,
     ) -> None:
         ShardedOptimizer.__init__(self, optimizer_class=torch.optim.AdamW, **_arguments(locals()))
+
+
+def _has_triton(device: torch.device) -> bool:
+    """Not while a CUDA graph is being captured, which would outlive the kernel's table."""
+    return device.type == "cuda" and backend_for(device) is not plain
 
 
 def _arguments(local_names: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Brings each piece's averaged gradient to its owner, and the updated weights back to all."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -95,10 +95,22 @@ class Exchange:
                 parts = [_borrow(s, gradients, used) for s, mark in zip(shard.segments, worst, strict=True) if mark]
         finally:
             self.stop_listening()
-        return Gradients(parts, used, shard.parameters[0].device if shard.parameters else torch.device("cpu"), peers)
+        return Gradients(parts, used, shard.segments[0].device if shard.segments else torch.device("cpu"), peers)
 
-    def gathering(self, segment: Segment, peers: Peers) -> Any:
-        return transport_for(segment.device).Gathering(segment, peers)
+    def gathering_each(self, parts: Sequence[Part], peers: Peers | None) -> Iterator[Part]:
+        """Yields each part to be updated. Its weights travel while the next one is, and all are whole at the end."""
+        segments = [part.segment for part in parts]
+        for segment in segments:
+            segment.pull()
+        gatherings = [transport_for(each.device).Gathering(each, peers) for each in segments] if peers else []
+        for place, part in enumerate(parts):
+            yield part
+            if peers:
+                gatherings[place].send()
+        for gathering in gatherings:
+            gathering.wait()
+        for segment in segments:
+            segment.push()
 
     def _must_average(self, peers: Peers) -> bool:
         if self.average is not None:

@@ -35,6 +35,10 @@ class Part:
             foreach_copy_(copies, self.gradients)
             self.gradients, self.borrowed = copies, False
 
+    def has_other_dtypes(self) -> bool:
+        """A parameter's `grad_dtype` may differ from its own."""
+        return self.borrowed and not {gradient.dtype for gradient in self.gradients} <= {self.segment.dtype}
+
     def divide(self, divisor: Tensor) -> None:
         if self.pieces:
             foreach_mul_(self.gradients, divisor.to(self.segment.device).reciprocal())
@@ -66,7 +70,7 @@ class Gradients:
         self.divisor: Tensor | None = None
         self.skip: Tensor | None = None
         self.clipped_norm: Tensor | None = None
-        self.is_spent = False
+        self.is_unscaled = self.is_spent = False
         self._totals: Tensor | None = None
 
     def by_parameter(self) -> list[Tensor | None]:
@@ -86,6 +90,7 @@ class Gradients:
         for part in self.parts:
             part.own()
             part.divide(scale)
+        self.is_unscaled = True
 
     def defer_division(self, divisor: Tensor) -> None:
         divisor = divisor.to(self.device, torch.float32).reshape(())

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from raygrad.optim.adam import DistributedAdam, DistributedAdamW
-from raygrad.optim.shard import Shard
+from raygrad.optim.piece import stepped_dtype
+from raygrad.optim.shardable import parameters_in
 from raygrad.optim.sharded import ShardedOptimizer, arguments_of
 from raygrad.optim.state_dicts import pack_groups, scatter
 from raygrad.torch_private import inherit_hooks
@@ -23,7 +24,9 @@ _ADAMS: dict[type[Optimizer], type[DistributedAdam]] = {
 def shard_in_place(optimizer: Optimizer) -> ShardedOptimizer:
     """It stays the same object, so schedulers, hooks and the user's own references need no change. Not a collective."""
     plain_class = type(optimizer)
-    state = {index: optimizer.state.get(parameter) for index, parameter in enumerate(_parameters(optimizer))}
+    state = {
+        index: optimizer.state.get(parameter) for index, parameter in enumerate(parameters_in(optimizer.param_groups))
+    }
     vars(optimizer).pop("step", None)  # a scheduler's wrapper, which is bound to the plain class's method
     optimizer.__class__ = _ADAMS.get(plain_class, ShardedOptimizer)
     sharded = cast(ShardedOptimizer, optimizer)
@@ -62,13 +65,15 @@ def successor(
 
 def move_masters(old: ShardedOptimizer, new: ShardedOptimizer) -> None:
     """Fill the masters that `successor` could not share, a parameter at a time and with no copies. A collective."""
-    peers, before, after = old.peers, _cuts(old.shard), _cuts(new.shard)
-    for index in sorted(before) if peers else ():
-        if before[index] == after[index]:
+    if (peers := old.peers) is None:
+        return
+    before, after = old.shard.cuts(), new.shard.cuts()
+    for index in sorted(before):
+        dtype = old.shard.parameters[index].dtype.to_real()
+        if before[index] == after[index] or stepped_dtype(dtype) == dtype:
             continue
         nothing = torch.empty(0, dtype=torch.float32, device=old.shard.parameters[index].device)
         source, target = (each.shard.pieces.get(index) for each in (old, new))
-        assert peers is not None
         sent = nothing if source is None else source.tensor.view(-1)
         received = nothing if target is None else target.tensor.view(-1)
         dist.all_to_all_single(
@@ -80,20 +85,6 @@ def move_masters(old: ShardedOptimizer, new: ShardedOptimizer) -> None:
         )
 
 
-def _cuts(shard: Shard) -> dict[int, list[int]]:
-    """Of the parameters that have masters."""
-    return {
-        number: segment.bucket.cuts(member)
-        for segment in shard.segments
-        if segment.dtype != segment.buffer_dtype
-        for member, number in enumerate(segment.bucket.numbers)
-    }
-
-
 def _overlaps(cuts: list[int], rank: int, other_cuts: list[int]) -> list[int]:
     """How much of the rank's range under `cuts` falls to each rank under `other_cuts`."""
     return [max(0, min(cuts[rank + 1], high) - max(cuts[rank], low)) for low, high in pairwise(other_cuts)]
-
-
-def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

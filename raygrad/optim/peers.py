@@ -17,7 +17,7 @@ from raygrad.errors import CollectiveError, ConfigurationError
 AGREEMENT_TAG, GRADIENT_TAG, WEIGHT_TAG, STATE_TAG = range(0x52470000, 0x52470004)
 
 # A rank that is handling an exception is most likely alone.
-SECONDS_AFTER_EXCEPTION = 10.0
+SECONDS_AFTER_EXCEPTION = 20.0
 
 _peers: "weakref.WeakKeyDictionary[dist.ProcessGroup, Peers]" = weakref.WeakKeyDictionary()
 

@@ -59,7 +59,7 @@ class Piece:
         if dtype != self.weights.dtype:
             self.master = self.weights.to(dtype) if master is None else master.to(self.weights.device)
 
-    def current_master(self, out: Tensor | None = None) -> Tensor:
-        """The master, but for those weights that no longer are its rounding: they were edited from outside."""
-        assert self.master is not None
-        return torch.where(self.master.to(self.weights.dtype) == self.weights, self.master, self.weights, out=out)
+    def refresh_master(self) -> None:
+        """Take in the weights that no longer are the master's rounding: they were edited from outside."""
+        if self.master is not None:
+            torch.where(self.master.to(self.weights.dtype) == self.weights, self.master, self.weights, out=self.master)

@@ -12,7 +12,7 @@ from torch import Tensor
 from raygrad.errors import ConfigurationError
 from raygrad.optim import layout
 from raygrad.optim.piece import Piece, flat, real, stepped_dtype
-from raygrad.optim.shardable import Group, Rule, label, obstacle
+from raygrad.optim.shardable import Group, Rule, label, obstacle, parameters_in
 from raygrad.torch_private import foreach_copy_
 
 
@@ -127,12 +127,17 @@ class Shard:
             [n for n in self._unplaced if parameters[n].requires_grad or parameters[n].grad is not None], groups
         )
 
+    def cuts(self) -> dict[int, list[int]]:
+        """For each placed parameter: rank r owns its elements cuts[r] to cuts[r + 1]."""
+        buckets = [segment.bucket for segment in self.segments]
+        return {number: bucket.cuts(member) for bucket in buckets for member, number in enumerate(bucket.numbers)}
+
     def checksum(self) -> int:
         """The same on ranks that have the same layout."""
         return zlib.crc32(repr([len(self.parameters), *((s.bucket, s.dtype) for s in self.segments)]).encode())
 
     def _follow_groups(self, groups: Sequence[Group]) -> None:
-        parameters = [parameter for group in groups for parameter in group["params"]]
+        parameters = parameters_in(groups)
         sizes = [len(group["params"]) for group in groups]
         same_so_far = all(map(operator.is_, parameters, self.parameters))
         if same_so_far and sizes == self._group_sizes:

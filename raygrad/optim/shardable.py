@@ -56,6 +56,10 @@ def rule_for(optimizer_class: type[Optimizer]) -> Rule:
     return _rules[optimizer_class]
 
 
+def parameters_in(groups: Sequence[Group]) -> list[Tensor]:
+    return [parameter for group in groups for parameter in group["params"]]
+
+
 def label(groups: Sequence[Group], parameter: Tensor) -> str:
     """How an error names a parameter."""
     for number, group in enumerate(groups):

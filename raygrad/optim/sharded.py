@@ -1,6 +1,7 @@
 """Runs a torch optimizer on this rank's pieces of the parameters."""
 
 import inspect
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from raygrad import torch_private
 from raygrad.errors import ConfigurationError
-from raygrad.optim import shardable, state_dicts
+from raygrad.optim import shard_files, shardable, state_dicts, update
 from raygrad.optim.exchange import Exchange
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.peers import Peers, peers_in, place_in
@@ -107,8 +108,7 @@ class ShardedOptimizer(Optimizer):
         for segment in self.shard.segments:
             segment.pull()
         for piece in self.shard.pieces.values():
-            if piece.master is not None:
-                piece.current_master(out=piece.master)
+            piece.refresh_master()
         return list(self.shard.pieces.values())
 
     def follow(self) -> None:
@@ -132,30 +132,20 @@ class ShardedOptimizer(Optimizer):
     def _take_step(self, scaler: torch.amp.GradScaler | None) -> None:
         self._consolidated.clear()
         gradients = self.exchange.current
-        unscaled = gradients is not None and not gradients.is_spent
-        if gradients is None or not unscaled:
+        if gradients is None or gradients.is_spent:
             gradients = self.collect_gradients()
         gradients.is_spent = True
-        self._heed_scaler(gradients, scaler, unscaled)
+        self._heed_scaler(gradients, scaler)
         if self.max_grad_norm is not None:
             gradients.clip_by_norm(self.max_grad_norm)
         self.clipped_norm, self.step_records = gradients.clipped_norm, None
         if not self._begin_update(gradients):
             return
-
-        peers, parts = self.peers, gradients.parts
-        gatherings = [self.exchange.gathering(part.segment, peers) for part in parts] if peers else []
-        for part in parts:
-            part.segment.pull()
-        for place, part in enumerate(parts):
+        for part in self.exchange.gathering_each(gradients.parts, self.peers):
             self._update(part, gradients)
-            if peers:
-                gatherings[place].send()
-        for gathering in gatherings:
-            gathering.wait()
-        for part in parts:
-            part.segment.push()
-        stepped = [self.shard.parameters[index] for index in gradients.used.nonzero()[0].tolist()]
+        self._end_update()
+
+        stepped = list(itertools.compress(self.shard.parameters, gradients.used.tolist()))
         torch.autograd.graph.increment_version(stepped)
         if len(self.state) < len(stepped):
             # An empty entry where this rank has no piece, so that `if optimizer.state:` is the same on all.
@@ -173,15 +163,15 @@ class ShardedOptimizer(Optimizer):
             return True
         if self.world_size == 1 or exchange.average is False:
             return False
-        return not any(exchange.detector.wrapped([each for group in self.param_groups for each in group["params"]]))
+        return not any(exchange.detector.wrapped(shardable.parameters_in(self.param_groups)))
 
-    def _heed_scaler(self, gradients: Gradients, scaler: torch.amp.GradScaler | None, unscaled: bool) -> None:
+    def _heed_scaler(self, gradients: Gradients, scaler: torch.amp.GradScaler | None) -> None:
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scaler is not None:
             findings = torch_private.scaler_findings(scaler, self)
             if findings:
                 overflow = sum(flag.to(gradients.device) for flag in findings.values())
-            elif not unscaled:
+            elif not gradients.is_unscaled:
                 scale = torch_private.loss_scale(scaler)
             findings.clear()
             findings[gradients.device] = gradients.agree_on_overflow(overflow).clone()
@@ -194,49 +184,11 @@ class ShardedOptimizer(Optimizer):
         """False skips the step."""
         return gradients.skip is None or not gradients.skip.item()
 
+    def _end_update(self) -> None:
+        pass
+
     def _update(self, part: Part, gradients: Gradients) -> None:
-        divisor = self._prepare(part, gradients)
-        if divisor is not None:
-            part.divide(divisor)
-        inner, listed = self._inner, self.shard.rule.listed
-        inner.param_groups, inner.state = [], defaultdict(dict)
-        for number, pieces, tensors in part.by_group():
-            group = self.param_groups[number]
-            cut = {key: [group[key][piece.position] for piece in pieces] for key in listed if group.get(key)}
-            inner.param_groups.append(group | cut | {"params": [piece.tensor for piece in pieces]})
-            for piece, gradient in zip(pieces, tensors, strict=True):
-                piece.tensor.grad = gradient
-                inner.state[piece.tensor] = self._state_on_device(piece)
-        torch_private.step_without_hooks(inner)
-        for piece in part.pieces:
-            piece.tensor.grad = None
-        inner.param_groups, inner.state = [], defaultdict(dict)
-        self._round_masters(part)
-
-    def _state_on_device(self, piece: Piece) -> State:
-        """The model may have been moved, and Lightning moves the state to the CPU after each fit."""
-        state, device = self.state[piece.parameter], piece.weights.device
-        for key, value in state.items():
-            if isinstance(value, Tensor) and value.ndim and value.device != device:
-                state[key] = value.to(device)
-        return state
-
-    def _prepare(self, part: Part, gradients: Gradients) -> Tensor | None:
-        """Ready a part for an update rule of torch's. Returns what its gradients must still be divided by, in place."""
-        divisor = gradients.divisor
-        if divisor is not None and divisor.is_cpu and divisor.item() == 1:
-            divisor = None
-        has_masters = bool(part.pieces) and part.pieces[0].master is not None
-        # Alone, `.grad` may be clipped in place as by clip_grad_norm_. Of several ranks, each would clip just a slice.
-        if has_masters or (divisor is not None and self.shard.world_size > 1):
-            part.own()
-        for piece in part.pieces if has_masters else ():
-            piece.current_master(out=piece.master)
-        return divisor
-
-    def _round_masters(self, part: Part) -> None:
-        if part.pieces and part.pieces[0].master is not None:
-            torch_private.foreach_copy_([each.weights for each in part.pieces], [each.tensor for each in part.pieces])
+        update.by_class(self, self._inner, part, gradients.divisor)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.exchange.current = None
@@ -306,6 +258,14 @@ class ShardedOptimizer(Optimizer):
         state_dicts.scatter(self, state_dict)
         for hook in torch_private.hooks_of(self, "load_state_dict_post"):
             hook(self)
+
+    def sharded_state_dict(self) -> State:
+        """For `torch.distributed.checkpoint.save`, so that each rank writes its own shard. Call it on every rank."""
+        return shard_files.for_saving(self)
+
+    def load_sharded(self, checkpoint_id: Any = None, key: str = "optimizer", storage_reader: Any = None) -> None:
+        """Read this rank's shard from what was saved, at any world size, as `{key: sharded_state_dict()}`."""
+        shard_files.load(self, key, {"checkpoint_id": checkpoint_id, "storage_reader": storage_reader})
 
     def local_state_dict(self) -> State:
         """A host copy of this rank's shard, for `load_local_state_dict` on the same rank. Not a collective."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from raygrad.errors import ConfigurationError
 from raygrad.optim.peers import STATE_TAG, Peers
 from raygrad.optim.piece import Piece, flat, real
-from raygrad.optim.shardable import label
+from raygrad.optim.shardable import label, parameters_in
 
 if TYPE_CHECKING:
     from raygrad.optim.sharded import ShardedOptimizer
@@ -83,25 +83,28 @@ def gather(optimizer: "ShardedOptimizer", to: int | None) -> State:
         raise ConfigurationError(f"Cannot consolidate to rank {to} of a group of {shard.world_size}.")
     whole = outline(optimizer, entries, "state_dict()" if to is None else "consolidate_state_dict()")
     receives = to in (None, shard.rank)
-    homes = {n: (segment.bucket, m) for segment in shard.segments for m, n in enumerate(segment.bucket.numbers)}
+    cuts = shard.cuts()
     for index, entry in whole.items():
-        bucket, member = homes[index]
-        cuts, parameter = bucket.cuts(member), shard.parameters[index]
         for key, value in entry.items():
             if is_placeholder(value):
                 result = torch.empty_like(value, device="cpu") if receives else None
-                # A tensor of another size than its parameter, as Adafactor has, lies wholly with the one owner.
-                bounds = cuts if value.numel() == cuts[-1] else [value.numel() * bool(cut) for cut in cuts]
-                _assemble(result, entries.get(index, {}).get(key), value.dtype, bounds, shard.rank, to, peers)
-                entry[key] = torch.view_as_complex(result) if result is not None and parameter.is_complex() else result
+                own, bounds = entries.get(index, {}).get(key), bounds_of(value, cuts[index])
+                _assemble(result, own, value.dtype, bounds, shard.rank, to, peers)
+                is_complex = result is not None and shard.parameters[index].is_complex()
+                entry[key] = torch.view_as_complex(result) if is_complex else result  # type: ignore[arg-type]
     masters = {index: entry.pop(MASTER) for index, entry in whole.items() if MASTER in entry}
     state = {index: entry for index, entry in whole.items() if entry}
-    return {"state": state} | extras(shard.rounds, masters)
+    return {"state": state} | _extras(shard.rounds, masters, len(shard.parameters))
 
 
-def extras(rounds: list[list[int]], masters: dict[int, Any]) -> State:
+def bounds_of(whole: Tensor, cuts: list[int]) -> list[int]:
+    """A tensor of another size than its parameter, as Adafactor has, lies wholly with the one owner."""
+    return cuts if whole.numel() == cuts[-1] else [whole.numel() * bool(cut) for cut in cuts]
+
+
+def _extras(rounds: list[list[int]], masters: dict[int, Any], parameters: int) -> State:
     """The rounds fix the layout, and with it the order in which sums are rounded."""
-    if masters or len(rounds) > 1:
+    if masters or rounds != [list(range(parameters))]:
         return {EXTRAS: {"version": VERSION, "rounds": copy.deepcopy(rounds), "masters": masters}}
     return {}
 
@@ -137,13 +140,12 @@ def scatter(optimizer: "ShardedOptimizer", saved: State) -> None:
     """Load from a whole state dict, which is checked before anything changes and shares no memory afterwards."""
     groups, more = saved["param_groups"], saved.get(EXTRAS, {})
     check_groups(optimizer, groups, more.get("version", VERSION))
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     # Saved parameters may go by number or by name.
     keys = [key for group in groups for key in group["params"]]
     entries = {index: dict(saved["state"][key]) for index, key in enumerate(keys) if saved["state"].get(key)}
     for index, master in more.get("masters", {}).items():
         entries.setdefault(int(index), {})[MASTER] = master
-    check_entries(optimizer, entries, parameters)
+    check_entries(optimizer, entries)
 
     def cut(piece: Piece, key: str, value: Any) -> Any:
         per_element = isinstance(value, Tensor) and value.shape == piece.parameter.shape and key not in _SCALARS
@@ -170,10 +172,11 @@ def check_groups(optimizer: "ShardedOptimizer", groups: Sequence[State], version
         )
 
 
-def check_entries(optimizer: "ShardedOptimizer", entries: dict[int, State], parameters: Sequence[Tensor]) -> None:
+def check_entries(optimizer: "ShardedOptimizer", entries: dict[int, State], as_real: bool = False) -> None:
+    parameters = parameters_in(optimizer.param_groups)
     whole = [flag for group in optimizer.param_groups for flag in optimizer.shard.rule.whole_parameters(group)]
     for index, entry in entries.items():
-        shape = parameters[index].shape
+        shape = (real(parameters[index]) if as_real else parameters[index]).shape
         for key, value in entry.items():
             if isinstance(value, Tensor) and key not in _SCALARS and not whole[index] and value.shape != shape:
                 raise ConfigurationError(
@@ -192,7 +195,7 @@ def install(
     """Replace all state by copies of `cut(piece, key, value)`, as torch's loader would cast them."""
     lay_out(optimizer, groups, rounds, entries)
     for index, entry in entries.items():
-        state = optimizer.state.setdefault(optimizer.shard.parameters[index], {})
+        optimizer.state.setdefault(optimizer.shard.parameters[index], {})
         if piece := optimizer.shard.pieces.get(index):
             state = {key: cut(piece, key, value) for key, value in entry.items()}
             master = state.pop(MASTER, None)
@@ -204,7 +207,7 @@ def install(
 
 def lay_out(optimizer: "ShardedOptimizer", groups: Sequence[State], rounds: list[list[int]], entries: Any) -> None:
     """A parameter that has saved state is placed even if it is frozen now."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_in(optimizer.param_groups)
     first = [index for index, parameter in enumerate(parameters) if parameter.requires_grad or index in entries]
     if not rounds:
         rounds = [first]

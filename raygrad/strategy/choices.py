@@ -32,7 +32,7 @@ _PRECISION_HOOKS = (
 
 def why_unsharded(optimizer: Optimizer, module: torch.nn.Module) -> str | None:
     """None if it can be sharded. Raises for one that could not run unsharded either."""
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    held = set(shardable.parameters_in(optimizer.param_groups))
     is_sharded = isinstance(optimizer, ShardedOptimizer)
     for name, layer in module.named_modules():
         if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.sparse:
@@ -66,10 +66,7 @@ def _needs_for_all_reduce(trainer: Any, optimizers: list[Optimizer], has_comm_ho
         yield "optimization is manual"
     if has_comm_hook:
         yield "a ddp_comm_hook is set"
-    owners = [(module, _MODULE_HOOKS), (trainer.precision_plugin, _PRECISION_HOOKS)]
-    for owner, hooks in [*owners, *((callback, _CALLBACK_HOOKS) for callback in trainer.callbacks)]:
-        if not getattr(owner, "leaves_gradients_alone", False):
-            yield from (f"{type(owner).__name__} overrides {hook}" for hook in hooks if _is_foreign(owner, hook))
+    yield from gradient_hooks(trainer)
     for optimizer in optimizers:
         if not isinstance(optimizer, ShardedOptimizer):
             yield f"{type(optimizer).__name__} is not sharded"
@@ -79,6 +76,14 @@ def _needs_for_all_reduce(trainer: Any, optimizers: list[Optimizer], has_comm_ho
             _package(hook) != "raygrad" for hook in hooks_of(optimizer, "step_pre") + hooks_of(optimizer, "step_post")
         ):
             yield "the optimizer has step hooks"
+
+
+def gradient_hooks(trainer: Any) -> Iterator[str]:
+    """The overridden hooks that may read or edit `.grad` after backward."""
+    owners = [(trainer.lightning_module, _MODULE_HOOKS), (trainer.precision_plugin, _PRECISION_HOOKS)]
+    for owner, hooks in [*owners, *((callback, _CALLBACK_HOOKS) for callback in trainer.callbacks)]:
+        if not getattr(owner, "leaves_gradients_alone", False):
+            yield from (f"{type(owner).__name__} overrides {hook}" for hook in hooks if _is_foreign(owner, hook))
 
 
 def _is_foreign(owner: object, hook: str) -> bool:

@@ -64,7 +64,8 @@ class Model(Layers, lightning.LightningModule):
 def make_trainer(strategy, package=lightning, **options):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     sizes = {"max_steps": 6, "limit_val_batches": 2, "num_sanity_val_steps": 1, "val_check_interval": 3}
-    return package.Trainer(strategy=strategy, accelerator="cpu", devices=rank_and_size()[1], **quiet | sizes | options)
+    place = {"accelerator": "cpu", "devices": rank_and_size()[1]}
+    return package.Trainer(strategy=strategy, **place | quiet | sizes | options)
 
 
 def fit(model, strategy, transport="paired", ckpt_path=None, **options):

@@ -81,6 +81,39 @@ def test_distributed_adam_drops_into_lightnings_own_ddp(ranks):
     ranks(2).run(under_plain_ddp)
 
 
+def clips_itself():
+    expected = outcome(fit(Model(), "ddp", gradient_clip_val=0.05, **fp16()))
+    model = Model(functools.partial(raygrad.DistributedAdamW, lr=0.02, eps=1e-3, max_grad_norm=0.05))
+    trainer = fit(model, ShardedStrategy(), gradient_clip_val=0.1, **fp16())
+    torch.testing.assert_close(outcome(trainer), expected, rtol=1e-2, atol=1e-3)
+
+
+def test_max_grad_norm_clips_after_the_trainer(ranks):
+    ranks(2).run(clips_itself)
+
+
+def sent_as_bf16():
+    expected = outcome(fit(Model(), "ddp"))
+    with mock.patch.object(paired, "Reduction", wraps=paired.Reduction) as reduction:
+        trainer = fit(Model(), ShardedStrategy(gradient_dtype=torch.bfloat16))
+    assert {call.args[2] for call in reduction.call_args_list} == {torch.bfloat16}
+    torch.testing.assert_close(outcome(trainer), expected, rtol=0.05, atol=0.02)
+
+
+def test_gradients_can_travel_as_bfloat16(ranks):
+    ranks(2).run(sent_as_bf16)
+
+
+def builtin_callbacks():
+    callbacks = lightning.pytorch.callbacks
+    schedule, averaging = callbacks.GradientAccumulationScheduler({0: 2}), callbacks.WeightAveraging()
+    return {"callbacks": [schedule, averaging, callbacks.Timer(), callbacks.LambdaCallback(on_fit_end=lambda *_: None)]}
+
+
+def test_lightnings_own_callbacks_do_not_force_the_all_reduce(ranks):
+    ranks(2).run(scatters_like_ddp, Model, builtin_callbacks)
+
+
 def bf16_weights():
     expected = outcome(fit(Model(distributed_adamw), "ddp", precision="bf16-true", max_steps=1))
     trainer = fit(Model(), ShardedStrategy(), precision="bf16-true", max_steps=1)
@@ -130,9 +163,7 @@ def test_a_gradient_that_grows_after_it_was_sent_is_sent_again(ranks, transport)
 
 
 def compiled():
-    model = Model()
-    model.body = torch.compile(model.body, backend="aot_eager", fullgraph=True)
-    return model
+    return torch.compile(Model(), backend="aot_eager")
 
 
 def test_a_compiled_model(ranks):
@@ -217,6 +248,11 @@ def with_signs():
     return {"callbacks": [Signs()]}
 
 
+def hooked(parameters):
+    (optimizer := adamw(parameters)).register_step_post_hook(lambda *_: None)
+    return optimizer
+
+
 def keeps_all_reduce(make_model, options):
     with mock.patch.object(paired, "Reduction", side_effect=AssertionError("averaged twice")):
         trainer, lines = compare_with_ddp(make_model, options)
@@ -231,6 +267,7 @@ def keeps_all_reduce(make_model, options):
         (OwnClipping, dict, "OwnClipping overrides on_before_optimizer_step"),
         (Manual, dict, "optimization is manual"),
         (Model, with_signs, "Signs overrides on_after_backward"),
+        (functools.partial(Model, hooked), dict, "the optimizer has step hooks"),
     ],
 )
 def test_code_that_may_touch_grad_gets_the_whole_average_and_one_line(ranks, make_model, options, reason):
