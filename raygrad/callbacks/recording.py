@@ -87,7 +87,7 @@ class Recording:
         self._terrain = terrain = Terrain(trainer, parameters, session.frozen_at_start)
         self.stopwatch = Stopwatch(trainer.strategy.root_device)
         self._tap = Tap(self._own_gradients_done, on_error)
-        self._tap.measures, self._tap.at_once = bool(gradients) and terrain.has_own, terrain.own_is_fleeting
+        self._tap.measures = bool(gradients) and terrain.has_own
         self._gradients = self._weights = None
         if terrain.has_tensors:
             every = partial(Interval, optimizers=len(trainer.optimizers))
@@ -132,7 +132,7 @@ class Recording:
         if self._gradients:
             self._gradients.forget()
         self._tap.attach(self._terrain.autograd_leaves())
-        self._tap.open()
+        self._tap.open(at_once=self._terrain.own_is_fleeting)
         scale = self._terrain.scale()
         is_whole = not isinstance(loss, DTensor) or all(placement.is_replicate() for placement in loss.placements)
         backward = Pass(

@@ -19,7 +19,6 @@ class Terrain:
     def __init__(self, trainer: Trainer, parameters: Sequence[nn.Parameter], frozen: Sequence[nn.Parameter]) -> None:
         strategy, module = trainer.strategy, trainer.lightning_module
         self._trainer, self._parameters, self._frozen = trainer, parameters, frozen
-        self._ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
         self._fsdp = [part for part in module.modules() if isinstance(part, FSDPModule)]
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -27,20 +26,36 @@ class Terrain:
         # FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own.
         known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
         self.has_tensors = known and not is_a(strategy, "DeepSpeedStrategy")
-        self.averages_in_grad: bool = getattr(strategy, "averages_in_grad", True)
-        self.own_is_averaged = trainer.world_size == 1 and not (self._ddp or self._fsdp)
         # Under tensor parallelism, ranks share a batch and none has a gradient of its own.
         whole = not any(isinstance(parameter, DTensor) for parameter in parameters)
         only_fsdp = bool(self._fsdp) and all(_is_data_parallel(parameter) for parameter in parameters)
         self.has_own = self.has_tensors and (whole or only_fsdp)
-        in_place = self._ddp is not None and (self._ddp.gradient_as_bucket_view or self._ddp.static_graph)
-        self.own_is_fleeting = in_place or bool(self._fsdp)
 
         self.code_may_clip = any(gradient_hooks(trainer)) or not module.automatic_optimization
         self.clip_limit: float | None = trainer.gradient_clip_val or None
         # In 16 bits, torch's clipping is too coarse for its result to follow from the norm before it.
         precise = all(parameter.dtype in (torch.float32, torch.float64) for parameter in parameters)
         self.clips_by_norm_alone = precise and trainer.gradient_clip_algorithm != "value" and not self.code_may_clip
+
+    # These four are looked up each time: after a migration, ShardedStrategy may go back to DDP's all-reduce.
+    @property
+    def _ddp(self) -> DistributedDataParallel | None:
+        model = self._trainer.strategy.model
+        return model if isinstance(model, DistributedDataParallel) else None
+
+    @property
+    def averages_in_grad(self) -> bool:
+        return getattr(self._trainer.strategy, "averages_in_grad", True)
+
+    @property
+    def own_is_averaged(self) -> bool:
+        return self._trainer.world_size == 1 and not (self._ddp or self._fsdp)
+
+    @property
+    def own_is_fleeting(self) -> bool:
+        """Whether a gradient is overwritten, or freed, before the backward pass ends."""
+        ddp = self._ddp
+        return bool(self._fsdp) or (ddp is not None and (ddp.gradient_as_bucket_view or ddp.static_graph))
 
     def autograd_leaves(self) -> Iterator[tuple[int, Tensor]]:
         """The tensors into which the backward pass puts this rank's own gradients."""

@@ -18,11 +18,10 @@ class Tap:
 
     def __init__(self, on_end: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
         self.measures = False
-        self.at_once = False  # measure each gradient as it appears, for those that are averaged in place
         self.saw_unannounced = False  # a backward pass ran without `open`
         self._on_end, self._on_error = on_end, on_error
         self._handles: dict[int, RemovableHandle] = {}
-        self._is_open = False
+        self._is_open = self._at_once = False
         self._queued: set[int] = set()
         self._order: list[int] = []
         self._waiting: list[Tensor] = []
@@ -40,9 +39,10 @@ class Tap:
         self._handles.clear()
         self.close()
 
-    def open(self) -> None:
+    def open(self, at_once: bool) -> None:
+        """`at_once` measures each gradient as it appears, for those that are averaged in place."""
         self.close()
-        self._is_open = True
+        self._is_open, self._at_once = True, at_once
 
     def close(self) -> tuple[list[int], Tensor | None]:
         """The parameters in the order in which the pass reached them, and a record for each."""
@@ -58,7 +58,7 @@ class Tap:
             return
         self._order.append(index)
         self._waiting.append(tensor.grad)
-        if self.at_once or tensor.grad.is_sparse:  # DDP averages a sparse gradient in place, always
+        if self._at_once or tensor.grad.is_sparse:  # DDP averages a sparse gradient in place, always
             self._measure()
         if (backward_pass := torch_private.backward_pass_id()) not in self._queued:
             self._queued.add(backward_pass)
