@@ -63,7 +63,7 @@ def messages(run, groups, steps):
     for first in range(0, steps, STEPS_A_MESSAGE):
         weights = {number: random_records(random) for number in range(first, first + STEPS_A_MESSAGE)}
         figures = [[simulate(number, ranks, random, same) for number, same in weights.items()] for ranks in groups]
-        places = [dict.fromkeys(ranks, Place("forward", first, 0, first, first)) for ranks in groups]
+        places = [dict.fromkeys(ranks, Place("forward", first, 0, first, (first, 0))) for ranks in groups]
         yield [pickle.dumps(Delivery(run, *both, NODE_SIZE)) for both in zip(figures, places, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """Every private name of Lightning that raygrad uses. tests/test_lightning_private.py fails when one moves."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -23,3 +24,17 @@ def ddp_options(strategy: Any) -> DDPOptions:
     """What a DDPStrategy was built with."""
     equal = strategy._model_averaging_period is None and strategy._ddp_kwargs.get("process_group") is None
     return DDPOptions(strategy._ddp_comm_hook is not None or not equal, equal, strategy._timeout)
+
+
+def around_batch_broadcast(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
+    """On several ranks Lightning broadcasts before it fetches each batch. Returns a function that undoes this."""
+    loop = trainer.fit_loop.epoch_loop
+    broadcast = loop._broadcast_sigterm_tensor
+
+    def timed() -> None:
+        before()
+        broadcast()
+        after()
+
+    loop._broadcast_sigterm_tensor = timed
+    return lambda: delattr(loop, "_broadcast_sigterm_tensor")

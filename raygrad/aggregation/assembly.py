@@ -23,10 +23,12 @@ class Assembly:
         self.next_step = first_step
         self._pending: dict[int, _Pending] = {}
         self._reached = np.full(world_size, -1)
+        self._lost = np.zeros(world_size, bool)  # waited for in vain, and not heard from since
 
     def add(self, part: StepFigures, now: float) -> None:
         ranks = part.ranks
         self._reached[ranks] = np.maximum(self._reached[ranks], part.step)
+        self._lost[ranks] = False
         if part.step < self.next_step:
             return
         pending = self._pending.setdefault(part.step, _Pending(now))
@@ -37,10 +39,11 @@ class Assembly:
 
     def ready(self, now: float) -> Iterator[StepFigures]:
         """The steps to which nothing more will come. Ranks send in order, so one past a step is done with it."""
-        reached = self._reached.min()
         for step in sorted(self._pending):
-            if step > reached and now - self._pending[step].since < _PATIENCE_SECONDS:
+            behind = (self._reached < step) & ~self._lost
+            if behind.any() and now - self._pending[step].since < _PATIENCE_SECONDS:
                 return
+            self._lost |= behind
             self.next_step = step + 1
             figures = combine(self._pending.pop(step).parts)
             if len(figures.per_rank) < len(self._reached):

@@ -89,11 +89,13 @@ class History:
             self._incidents[alert.step] = list(self._flight)
 
     def close_window(self) -> None:
+        if self._window:
+            self._rows["parameters"].append(self._window_rows())
+            self._window = []
+
+    def _window_rows(self) -> Floats:
         """One row a parameter: the mean and extremes of its gradient's norm, and its newest and extreme weights."""
-        if not self._window:
-            return
         steps, norms, weights, updates = zip(*self._window, strict=True)
-        self._window = []
         nothing = np.full(len(self._names), np.nan)
         stacked = np.array(norms)
         finite = np.isfinite(stacked)
@@ -113,19 +115,23 @@ class History:
             columns += [nothing] * 7
         columns.append(np.fmax.reduce([nothing, *(_ratio(squares) for squares in updates if squares is not None)]))
         rows = np.column_stack([np.full(len(nothing), steps[-1]), *columns])
-        self._rows["parameters"].append(rows if measured else rows[~np.isnan(most)])
+        return rows if measured else rows[~np.isnan(most)]
+
+    def _columns(self, table: str, rows: Floats) -> dict[str, object]:
+        columns = dict(zip(SCHEMAS[table].names, rows.T, strict=False))
+        if "parameter" in columns:
+            columns["parameter"] = self._names.take(columns["parameter"].astype(np.int64))
+        return dict(columns)
 
     def flush(self) -> None:
         for table, blocks in self._rows.items():
             if blocks:
-                columns = dict(zip(SCHEMAS[table].names, np.concatenate(blocks).T, strict=False))
-                if "parameter" in columns:
-                    columns["parameter"] = self._names.take(columns["parameter"].astype(np.int64))
-                self._writers[table].append(columns)
+                self._writers[table].append(self._columns(table, np.concatenate(blocks)))
                 blocks.clear()
         incidents, self._incidents = self._incidents, {}
-        for writer in self._writers.values():
-            writer.flush()
+        open_window = self._columns("parameters", self._window_rows()) if self._window else None
+        for table, writer in self._writers.items():
+            writer.flush(open_window if table == "parameters" else None)
         for alert_step, flight in incidents.items():
             self._write_flight_record(alert_step, flight)
 

@@ -35,7 +35,7 @@ class RunAggregator:
         self._parameters = list(manifest.shapes)
         attempt, world_size = self._attempt, len(self._attempt.nodes)
         thresholds = Thresholds(attempt.explosion_threshold, attempt.vanishing_threshold)
-        self._watch = Watch(manifest.shapes, attempt.nodes, thresholds, attempt.alike_hardware)
+        self._watch = Watch(manifest.shapes, attempt.nodes, thresholds, attempt.alike_hardware, attempt.unreplicated)
         if (saved := latest.path_of(run.folder, "gradients", run.attempt)).exists():
             latest.decode_series(saved.read_bytes(), self._watch.groups.names, self._watch.series_of)
         self._assembly = Assembly(world_size, attempt.first_step)
@@ -57,6 +57,7 @@ class RunAggregator:
         self._silence.hear(delivery.places, self._now)
         for part in delivery.steps:
             self._assembly.add(part, self._now)
+            self._closing_since = None  # a rank that is still delivering is worth waiting for
         self._advance(self._now)
 
     def poll(self, poll: Poll) -> News:
@@ -68,7 +69,9 @@ class RunAggregator:
                 self.close()
         if self.closed or (poll.series_after is not None and self._assembly.next_step > poll.series_after):
             self._news.series, self._news.answered = self._series(), True
-            self._flush()  # so that a run resumed from this checkpoint inherits every step before it
+            # So that a run resumed from this checkpoint inherits every step before it.
+            self._history.close_window()
+            self._flush()
         news, self._news = self._news, News()
         return news
 

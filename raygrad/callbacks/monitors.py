@@ -10,6 +10,7 @@ from typing_extensions import override
 from raygrad.callbacks.base import RunCallback
 from raygrad.callbacks.recorder import Recorder
 from raygrad.callbacks.recording import GradientOptions, WeightOptions
+from raygrad.callbacks.replay import Replay
 from raygrad.errors import ConfigurationError
 from raygrad.health.alert import Alert
 
@@ -77,19 +78,23 @@ class GradientMonitor(_Monitor):
             _count("histogram_interval", histogram_interval),
             _function("sample_ids", sample_ids, "a batch"),
             _count("batch_size", batch_size),
-            replay_nonfinite,
         )
+        self._replay_nonfinite = replay_nonfinite
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if self._options.replay_nonfinite and not pl_module.automatic_optimization:
+        if self._replay_nonfinite and not pl_module.automatic_optimization:
             raise ConfigurationError(
                 "replay_nonfinite=True cannot work under manual optimization, where running training_step again "
                 "would step the optimizer again. Leave it out."
             )
-        self._join(trainer, pl_module).gradients = self._options
+        recorder = self._join(trainer, pl_module)
+        recorder.gradients = self._options
+        if self._replay_nonfinite:
+            recorder.replay = Replay.added_to(trainer)
+            recorder.replay.enabled = True
         self.session.configure(**self._settings)
 
 

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from raygrad.callbacks.either import Callback
 from raygrad.callbacks.recording import GradientOptions, Recording, WeightOptions
+from raygrad.callbacks.replay import Replay
 from raygrad.callbacks.session import Session
 from raygrad.log import logger
 
@@ -36,19 +37,22 @@ class Recorder(Callback):
     def __init__(self) -> None:
         self.gradients: GradientOptions | None = None
         self.weights: WeightOptions | None = None
+        self.replay: Replay | None = None
         self._recording: Recording | None = None
-        self._given_up = False
 
     def give_up(self, error: Exception) -> None:
         logger.warning("raygrad stops measuring on this rank. Training goes on.", exc_info=error)
-        self._given_up = True
         self._detach()
 
     @override
     @_harmless
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        if self._recording is None and not self._given_up and (self.gradients or self.weights):
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.gradients or self.weights:
             self._recording = Recording(trainer, Session.of(trainer), self.gradients, self.weights, self.give_up)
+
+    @override
+    @_harmless
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if self._recording:
             self._recording.start_batch(batch, batch_idx)
 
@@ -62,7 +66,7 @@ class Recorder(Callback):
     @_harmless
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recording:
-            self._recording.end_backward()
+            self._recording.end_backward(self.replay.failed_module if self.replay else None)
 
     @override
     @_harmless
@@ -110,4 +114,4 @@ class Recorder(Callback):
 
     def _reset(self) -> None:
         self._detach()
-        self.gradients, self.weights, self._given_up = None, None, False
+        self.gradients = self.weights = self.replay = None

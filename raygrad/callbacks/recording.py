@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from numpy.typing import NDArray
 from torch import Tensor
@@ -21,7 +22,6 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from raygrad import lightning_private
-from raygrad.callbacks.replay import Replay
 from raygrad.callbacks.session import Session
 from raygrad.callbacks.terrain import Terrain
 from raygrad.optim.sharded import ShardedOptimizer
@@ -44,7 +44,6 @@ class GradientOptions:
     histogram_interval: int | None
     sample_ids: Callable[[Any], Any] | None
     batch_size: int | None
-    replay_nonfinite: bool
 
 
 @dataclass(frozen=True)
@@ -105,12 +104,16 @@ class Recording:
         self._followed: dict[int, _Followed] = {}
         self._accumulations: dict[int, Accumulation] = defaultdict(Accumulation)
         self._batch: tuple[int, float, Any] = (0, math.nan, None)  # its index, size and sample ids
-        self._replay: Replay | None = None
-        self._pass: tuple[Pass, Tensor] | None = None
+        self._pass: Pass | None = None
         self._draft: Draft | None = None
         self._measure_clipped = False
+        session.configure(unreplicated=[name for name, one in session.parameters.items() if terrain.may_differ(one)])
+        self._untime = lightning_private.around_batch_broadcast(
+            trainer, partial(self.stopwatch.lap, UPDATE), partial(self.stopwatch.lap, WAIT)
+        )
 
     def detach(self) -> None:
+        self._untime()
         self._tap.detach()
         for followed in self._followed.values():
             followed.unhook()
@@ -118,16 +121,20 @@ class Recording:
     def start_batch(self, batch: Any, batch_idx: int) -> None:
         self.stopwatch.lap(DATA)
         self._follow_optimizers()
-        options = self._options
-        ids = options.sample_ids(batch) if options and options.sample_ids else None
-        size = (options and options.batch_size) or count_samples(batch)
-        self._batch = batch_idx, size, transfer.to_host(ids) if isinstance(ids, Tensor) else ids
-        if options and options.replay_nonfinite:
-            self._replay = Replay(self._trainer, batch, batch_idx)
+        size = (self._options and self._options.batch_size) or count_samples(batch)
+        self._batch = batch_idx, size, self._sample_ids(batch)
+
+    def _sample_ids(self, batch: Any) -> Any:
+        try:
+            ids = self._options.sample_ids(batch) if self._options and self._options.sample_ids else None
+        except Exception as error:
+            self._note(f"The sample_ids function raised {type(error).__name__}, so some alerts may lack ids.")
+            return None
+        return transfer.to_host(ids) if isinstance(ids, Tensor) else ids
 
     def start_backward(self, loss: Tensor) -> None:
         self._close_finished_step()
-        for accumulation in self._accumulations.values():
+        for accumulation in () if self._automatic else self._accumulations.values():
             accumulation.forget_if_zeroed()
         if self._gradients:
             self._gradients.forget()
@@ -135,33 +142,30 @@ class Recording:
         self._tap.open(at_once=self._terrain.own_is_fleeting)
         scale = self._terrain.scale()
         is_whole = not isinstance(loss, DTensor) or all(placement.is_replicate() for placement in loss.placements)
-        backward = Pass(
+        self._pass = Pass(
             *self._batch,
             loss=transfer.to_host(local(loss.mean() if loss.ndim else loss)) if is_whole else None,
             loss_factor=self._trainer.accumulate_grad_batches,
             scale=None if scale is None else transfer.to_host(scale),
             averages=self._terrain.next_backward_averages(),
         )
-        self._pass = backward, loss.detach()
 
     def _own_gradients_done(self) -> None:
         self.stopwatch.lap(COMPUTE)
         self._session.enter("gradient exchange", self._trainer)
 
-    def end_backward(self) -> None:
+    def end_backward(self, failed_module: str | None) -> None:
         if self._pass is None:
             return
-        (backward, loss), self._pass = self._pass, None
+        backward, self._pass = self._pass, None
         order, records = self._tap.close()
         self.stopwatch.lap(WAIT if order else COMPUTE)
-        backward.order = order
+        backward.order, backward.failed_module = order, failed_module
         backward.own = None if records is None else Measurement(order, records, backward.scale)
         for index, followed in self._followed.items():
             reached = next((self._parameters[one] for one in order if followed.members[one]), None)
             if reached is not None or not order:
                 self._accumulations[index].add(backward, reached)
-        if self._replay:
-            backward.failed_module = self._replay.failed_module(loss)
         more_to_come = self._automatic and lightning_private.is_accumulating(self._trainer)
         if self._gradients and self._terrain.averages_in_grad and not more_to_come and self._draft is None:
             own = backward.own if self._terrain.own_is_averaged else None
@@ -172,7 +176,7 @@ class Recording:
         self._close_finished_step()
         self._follow_optimizers()
         index = next((index for index, one in self._followed.items() if one.optimizer is optimizer), None)
-        if index is None:
+        if index is None or not optimizer.param_groups:
             return
         passes = self._accumulations[index].take()
         if self._draft:  # the closure again; the step's gradient is that of its first call
@@ -225,26 +229,36 @@ class Recording:
         else:
             self._measure_clipped = bool(terrain.clip_limit or terrain.code_may_clip)
 
+    @torch.compiler.disable
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Lightning clips just before `step`, or else at the end of the closure that it passes in."""
         closure = kwargs.get("closure")
 
+        if closure is None and self._draft is None:
+            self._note("raygrad records no step that bypasses Lightning: step the optimizer from self.optimizers().")
+            self.stopwatch.take()
+
         def then_measure() -> Any:
             loss = closure() if closure else None
-            if self._measure_clipped and self._draft and self._gradients:
-                self._measure_clipped = False
-                try:
-                    self._gradients.fill_clipped(self._draft, self._terrain.scale(optimizer))
-                except Exception as error:
-                    self._on_error(error)
+            self._take_clipped(optimizer)
             return loss
 
-        if closure:
-            return args, kwargs | {"closure": then_measure}
-        return then_measure()
+        return (args, kwargs | {"closure": then_measure}) if closure else then_measure()
+
+    @torch.compiler.disable
+    def _take_clipped(self, optimizer: Optimizer) -> None:
+        if self._measure_clipped and self._draft and self._gradients:
+            self._measure_clipped = False
+            try:
+                self._gradients.fill_clipped(self._draft, self._terrain.scale(optimizer))
+            except Exception as error:
+                self._on_error(error)
+
+    @torch.compiler.disable
+    def _after_update(self, *_: object) -> None:
+        self.stopwatch.lap(UPDATE)
 
     def end_batch(self) -> None:
-        self._replay = None
         self._close_step()
         if not self._automatic:
             self.stopwatch.lap(UPDATE)
@@ -288,5 +302,5 @@ class Recording:
             members[[one for one in indices if one is not None]] = True
             hooks = [optimizer.register_step_pre_hook(self._before_update)]
             if not self._automatic:
-                hooks.append(optimizer.register_step_post_hook(lambda *_: self.stopwatch.lap(UPDATE)))
+                hooks.append(optimizer.register_step_post_hook(self._after_update))
             self._followed[index] = _Followed(optimizer, indices, members, hooks)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,59 +11,92 @@ from unittest import mock
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from typing_extensions import override
 
+from raygrad.callbacks.either import Callback
+from raygrad.log import logger
 from raygrad.probes.batches import tensors_in
 from raygrad.probes.shares import local
 
 
-class Replay:
-    """Made at the start of a batch."""
+class Replay(Callback):
+    """Apart from the Recorder, which one rank alone may give up on, because the ranks vote here on every batch."""
 
-    def __init__(self, trainer: Trainer, batch: Any, batch_idx: int) -> None:
-        self._trainer, self._batch, self._batch_idx = trainer, batch, batch_idx
-        device = trainer.strategy.root_device
-        self._gpus = [device] if device.type == "cuda" else []
-        self._cpu_random = torch.get_rng_state()
-        self._gpu_random = [torch.cuda.get_rng_state(gpu) for gpu in self._gpus]
+    def __init__(self) -> None:
+        self.enabled = False
+        self.failed_module: str | None = None  # in this rank's last batch
+        self._batch: tuple[Any, int] = (None, 0)
+        self._random: list[Tensor] = []
+        self._failed_here = False
 
-    def failed_module(self, loss: Tensor) -> str | None:
-        """Every rank calls this before the weights change, and all replay or none: the step may hold collectives."""
-        failed_here = not bool(local(loss).isfinite().all())
-        if not self._trainer.strategy.reduce_boolean_decision(failed_here, all=False):
-            return None
-        module, failed = self._trainer.lightning_module, list[str]()
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.enabled:
+            self._batch = batch, batch_idx
+            self._random = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(pl_module))]
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self._failed_here = self.enabled and not local(loss).isfinite().all()
+
+    @override
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """All ranks replay or none, since the step may hold collectives."""
+        self.failed_module = None
+        if self.enabled and trainer.strategy.reduce_boolean_decision(self._failed_here, all=False):
+            try:
+                culprit = self._replay(pl_module)
+                self.failed_module = culprit if self._failed_here else None
+            except Exception:
+                logger.warning("raygrad could not replay the batch. Training goes on.", exc_info=True)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.enabled, self._batch = False, (None, 0)
+
+    def _replay(self, module: LightningModule) -> str:
+        (batch, batch_idx), failed, negative = self._batch, list[str](), list[str]()
         takes_index = len(inspect.signature(module.training_step).parameters) > 1
         with self._as_before(module), contextlib.ExitStack() as hooks:
-            for name, part in module.named_modules():
-                hooks.enter_context(part.register_forward_hook(partial(_check_output, failed, name)))
-            module.training_step(self._batch, *[self._batch_idx] * takes_index)
-        if not failed_here:
-            return None
-        if any(tensor.isnan().any() for tensor in tensors_in(self._batch)):
+            for name, part in list(module.named_modules())[1:]:
+                hooks.enter_context(part.register_forward_hook(partial(_check_output, failed, negative, name)))
+            module.training_step(batch, *[batch_idx] * takes_index)
+        if any(tensor.isnan().any() for tensor in tensors_in(batch)):
             return "the data loader (the batch holds NaN)"
-        return next((name for name in failed if name), "training_step itself, after all modules")
+        # An output whose only fault is -inf is most often a mask.
+        return [*failed, *negative[-1:], "training_step itself, after all modules"][0]
 
     @contextlib.contextmanager
     def _as_before(self, module: LightningModule) -> Iterator[None]:
         """The same random numbers and precision as the first time, and no trace left in logs or buffers."""
         buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+        sharded = [part for part in module.modules() if isinstance(part, FSDPModule)]
         with (
-            torch.random.fork_rng(self._gpus),
-            torch.no_grad(),
+            torch.random.fork_rng(_gpus(module)),
+            # A step may take gradients itself, as for a penalty. FSDP2 would then expect a backward pass.
+            torch.set_grad_enabled(not sharded),
             torch.compiler.set_stance("force_eager"),
-            self._trainer.precision_plugin.train_step_context(),
+            module.trainer.precision_plugin.train_step_context(),
             mock.patch.object(module, "log"),
         ):
-            torch.set_rng_state(self._cpu_random)
-            for gpu, state in zip(self._gpus, self._gpu_random, strict=True):
+            torch.set_rng_state(self._random[0])
+            for gpu, state in zip(_gpus(module), self._random[1:], strict=True):
                 torch.cuda.set_rng_state(state, gpu)
             try:
                 yield
             finally:
                 for buffer, before in buffers:
-                    buffer.copy_(before)
+                    buffer.detach().copy_(before)
+                for part in sharded:
+                    part.reshard()
 
 
-def _check_output(failed: list[str], name: str, module: torch.nn.Module, inputs: Any, output: Any) -> None:
-    if any(not local(tensor).isfinite().all() for tensor in tensors_in(output) if not tensor.is_sparse):
-        failed.append(name)
+def _gpus(module: LightningModule) -> list[torch.device]:
+    return [module.device] if module.device.type == "cuda" else []
+
+
+def _check_output(failed: list[str], negative: list[str], name: str, module: Any, inputs: Any, output: Any) -> None:
+    for tensor in (local(tensor) for tensor in tensors_in(output) if not tensor.is_sparse):
+        if not tensor.isfinite().all():
+            (negative if (tensor.isfinite() | (tensor == -math.inf)).all() else failed).append(name)

@@ -30,7 +30,6 @@ _CHECKPOINT_KEY = "raygrad_run"
 _CHECKPOINT_PATIENCE = 2.0
 _CLOSING_PATIENCE = 15.0
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_PHASES = ("forward", "backward", "gradient exchange", "optimizer step", "data loading", "validation", "checkpoint")
 
 
 class Session(Callback):
@@ -47,7 +46,8 @@ class Session(Callback):
         self._meeting: meeting.Meeting | None = None
         self._figures: FigureCourier | None = None
         self._migrations: MigrationCourier | None = None
-        self._batches = 0
+        self._progress = (0, 0)
+        self._module: int | None = None
 
     @classmethod
     def of(cls, trainer: Trainer) -> "Session":
@@ -84,15 +84,21 @@ class Session(Callback):
         if self._figures:
             self._figures.send(step, figures)
 
+    @torch.compiler.disable
     def enter(self, phase: str, trainer: Trainer, batch_idx: int | None = None) -> None:
         """Note where this rank is, in case it is the last place."""
         if self._figures:
             batch_idx = self._figures.place.batch_idx if batch_idx is None else batch_idx
-            progress = self._batches * len(_PHASES) + _PHASES.index(phase)
+            batches, phases = self._progress
+            self._progress = progress = (batches + 1, 0) if phase == "forward" else (batches, phases + 1)
             self._figures.place = Place(phase, trainer.global_step, trainer.current_epoch, batch_idx, progress)
 
     @override
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.announcer.speaks, self._progress = trainer.is_global_zero, (0, 0)
+        if self._module != id(pl_module) and not self._resumed:
+            self._lineage = None  # another model's levels say nothing of this one's
+        self._module = id(pl_module)
         # Now, because after any forward pass FSDP2 may have its gathered copies in the parameters' places.
         self.parameters = {
             ".".join(part for part in name.split(".") if part not in _WRAPPERS): parameter
@@ -116,8 +122,7 @@ class Session(Callback):
         for function in self._on_begin:
             function(met.run.folder)
         rank, announcer = trainer.global_rank, self.announcer
-        announcer.speaks = trainer.is_global_zero
-        place = Place("data loading", trainer.global_step, trainer.current_epoch, 0, 0)
+        place = Place("data loading", trainer.global_step, trainer.current_epoch, 0, (0, 0))
         self._figures = FigureCourier(
             met.connect(), met.run, rank, met.node_size, len(shapes), place, announcer.hear, announcer.warn
         )
@@ -129,7 +134,6 @@ class Session(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._batches += 1
         self.enter("forward", trainer, batch_idx)
 
     @override

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from raygrad import torch_private
 from raygrad.callbacks.either import is_a
+from raygrad.lightning_private import ddp_options
 from raygrad.strategy.choices import gradient_hooks
 
 
@@ -21,6 +22,9 @@ class Terrain:
         self._trainer, self._parameters, self._frozen = trainer, parameters, frozen
         self._fsdp = [part for part in module.modules() if isinstance(part, FSDPModule)]
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
+        ignored = torch_private.ignored_by_ddp(module)
+        self._ignored = {parameter for name, parameter in module.named_parameters() if name in ignored}
+        self._replicas_are_equal = not is_a(strategy, "DDPStrategy") or ddp_options(strategy).replicas_are_equal
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
 
         # FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own.
@@ -77,9 +81,15 @@ class Terrain:
             return False
         return bool(self._fsdp) or (self._ddp is not None and self._ddp.require_backward_grad_sync)
 
+    def may_differ(self, parameter: Tensor) -> bool:
+        """Whether the ranks hold different values of it on purpose."""
+        return not self._replicas_are_equal or parameter in self._ignored
+
     def why_not_averaged(self, last_pass_averaged: bool) -> str | None:
         if self._ddp is None or self._trainer.world_size == 1:
             return None
+        if not self._replicas_are_equal or any(parameter.grad is not None for parameter in self._ignored):
+            return "DDP is set up to let some gradients differ between the ranks"
         if any(parameter.grad is not None for parameter in self._frozen):
             return "DDP does not average the gradients of parameters that were frozen when fit began"
         return None if last_pass_averaged else "the step's last backward pass did not synchronise"

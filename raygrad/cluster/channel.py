@@ -32,15 +32,15 @@ class Channel:
         if self._is_overdue(_STALL_SECONDS):
             self._on_trouble("its Ray actors do not answer")
 
-    def wait_until(self, done: Callable[[], bool], patience: float) -> bool:
-        """Exchange without pause until done, or until the actors have been silent for `patience` seconds.
+    def wait_until(self, done: Callable[[], bool], patience: float, limit: float) -> bool:
+        """Exchange without pause until done, for at most `limit` seconds, or `patience` seconds of silence.
 
         Silence from before the call counts, so that actors which are stuck cost one wait, not one at each checkpoint.
         """
-        deadline = time.monotonic() + 5 * patience
+        deadline = time.monotonic() + limit
         while not done():
             if not self._answered_once:
-                deadline = time.monotonic() + 5 * patience
+                deadline = time.monotonic() + limit
             if self._stopped or self._is_overdue(patience) or time.monotonic() > deadline:
                 return False
             self._wake.set()

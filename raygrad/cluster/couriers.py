@@ -66,7 +66,7 @@ class FigureCourier:
         self.channel.hurry()
         if self._rank == 0 and self._last_step >= 0:
             self._wish = Poll(self._run, series_after=self._last_step)
-            self.channel.wait_until(lambda: self._wish is None, patience)
+            self.channel.wait_until(lambda: self._wish is None, patience, 2 * patience)
         return self.series
 
     def wait_to_close(self, patience: float) -> bool:
@@ -74,10 +74,10 @@ class FigureCourier:
         self._urgent_step = self._last_step
         last = self.place = self.place._replace(phase=FINISHED)
         try:
-            if not self.channel.wait_until(lambda: self._delivered_place is last, patience):
+            if not self.channel.wait_until(lambda: self._delivered_place is last, patience, 4 * patience):
                 return False
             self._wish = Poll(self._run, closing=True) if self._rank == 0 else None
-            return self.channel.wait_until(lambda: self._wish is None, patience)
+            return self.channel.wait_until(lambda: self._wish is None, patience, 4 * patience)
         finally:
             self.channel.stop()
 
@@ -144,7 +144,7 @@ class MigrationCourier:
         self.channel.hurry()
 
     def wait_to_close(self, patience: float) -> None:
-        self.channel.wait_until(lambda: not self.unstored, patience)
+        self.channel.wait_until(lambda: not self.unstored, patience, 4 * patience)
         self.channel.stop()
 
     def _exchange(self) -> None:

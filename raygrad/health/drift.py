@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from raygrad.health.alert import Finding, some_ranks
 from raygrad.stats import record
@@ -14,7 +15,8 @@ _KERNEL_ERROR = 2e-5
 
 
 class Drift:
-    def __init__(self, alike_hardware: bool) -> None:
+    def __init__(self, alike_hardware: bool, replicated: NDArray[np.bool_]) -> None:
+        self._replicated = replicated
         # Different processors sum in different orders, and then equal weights give only nearly equal sums.
         self._tolerance = 0 if alike_hardware else _KERNEL_ERROR
         self._drifting = False
@@ -27,7 +29,7 @@ class Drift:
             return None
         records = np.stack([copy.records for copy in copies])
         first = first_replicas(copies)
-        differs = self._differ(records, records[first, np.arange(first.shape[1])])
+        differs = self._differ(records, records[first, np.arange(first.shape[1])]) & self._replicated
         self._drifting = bool(differs.any())
         if was_drifting or not self._drifting:
             return None

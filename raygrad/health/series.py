@@ -53,12 +53,16 @@ class NormSeries:
         self.history = np.zeros((*shape, HISTORY_LENGTH))
         self._ring_starts = np.arange(0, self.history.size, HISTORY_LENGTH).reshape(shape)
 
-    def add(self, norms: Floats, overflow: bool = False) -> Verdict:
-        """Record one step. With `overflow`, an infinite norm is a loss scaler's doing and no explosion."""
+    def add(self, norms: Floats, overflow: bool = False, slack: float = 1.0) -> Verdict:
+        """Record one step.
+
+        With `overflow`, an infinite norm is a loss scaler's doing and no explosion. A norm may be `slack` times larger
+        than otherwise before it is one.
+        """
         state = self.state
         finite, nonfinite = np.isfinite(norms), np.isinf(norms)
         vanished = norms < self.thresholds.vanishing
-        jump, severity = self._judge(norms, finite & ~vanished & (norms > 0))
+        jump, severity = self._judge(norms, finite & ~vanished & (norms > 0), slack)
         limit = self.thresholds.explosion
         exploded = severity > 1 if limit is None else finite & (norms > limit)
 
@@ -71,7 +75,7 @@ class NormSeries:
         state["explosions"] += exploded if overflow else exploded | nonfinite
         return Verdict(norms, jump, severity, exploded, vanished)
 
-    def _judge(self, norms: Floats, usable: NDArray[np.bool_]) -> tuple[Floats, Floats]:
+    def _judge(self, norms: Floats, usable: NDArray[np.bool_], slack: float) -> tuple[Floats, Floats]:
         count, level, spread = (self.state[f"baseline_{name}"] for name in ("count", "level", "spread"))
         logarithm = np.log(norms, out=level.copy(), where=usable)
         np.copyto(level, logarithm, where=count == 0)
@@ -79,7 +83,7 @@ class NormSeries:
         share = 1 / (count + 1)
         # A young baseline knows its spread poorly, so it asks for more.
         least = np.maximum(_LEAST_JUMP, _SPREADS * spread) * (1 + _WARM_UP * share)
-        severity = jump / least * (count >= _WARM_UP)
+        severity = jump / (least + np.log(slack)) * (count >= _WARM_UP)
 
         # A spike moves the baseline no further than an ordinary step could. A lasting change is adopted in time.
         reach = np.maximum(1, 3 * spread)

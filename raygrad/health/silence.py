@@ -16,7 +16,8 @@ class Place(NamedTuple):
     step: int
     epoch: int
     batch_idx: int
-    progress: int  # phases entered so far; ranks go through the same ones, so the least is furthest behind
+    # Training batches begun, and phases entered since. Ranks go through the same ones, so the least is furthest behind.
+    progress: tuple[int, int]
 
 
 class Silence:
@@ -28,15 +29,12 @@ class Silence:
         self.places: dict[int, Place] = {}
         self._heard: dict[int, float] = {}
         self._moved_at = 0.0
-        self._first_step: int | None = None
         self._stepped = False
         self._reported = False
 
     def hear(self, places: dict[int, Place], now: float) -> None:
         for rank, place in places.items():
-            if self._first_step is None:
-                self._first_step = place.step
-            self._stepped |= place.step > self._first_step or place.batch_idx > 0
+            self._stepped |= place.progress[0] > 1
             if self.places.get(rank) != place:
                 self._moved_at, self._reported = now, False
             self.places[rank], self._heard[rank] = place, now

@@ -9,7 +9,7 @@ from raygrad.health.series import NormSeries, Verdict
 from raygrad.stats.step import StepFigures
 
 _AFTER_A_FALL = 3  # steps under the threshold, for a gradient that was healthy and steady
-_OTHERWISE = 20  # for any other: a layer behind one that starts at zero has no gradient at first
+_OTHERWISE = 20  # without doubling, for any other: behind a layer that starts at zero, gradients grow from nothing
 _HEALTHY = 100  # times the threshold
 
 
@@ -19,11 +19,16 @@ class Vanishing:
         self._columns = np.append(np.arange(len(is_matrix)), -1)
         self._always_expected = np.append(is_matrix, True)
         self._streak = np.zeros((shape[0], len(self._columns)), np.int64)
+        self._flat = self._streak.copy()  # the part of the streak since the norm last doubled
+        self._anchor = np.zeros(self._streak.shape)
         self._reported = np.zeros(self._streak.shape, bool)
 
     def check(self, figures: StepFigures, verdict: Verdict, series: NormSeries) -> Finding | None:
         vanished = verdict.vanished[:, self._columns]
         self._streak = (self._streak + 1) * vanished
+        norms = verdict.norms[:, self._columns]
+        anew = (self._streak == 1) | (norms > 2 * self._anchor)
+        self._flat, self._anchor = np.where(anew, 1, self._flat + 1) * vanished, np.where(anew, norms, self._anchor)
         self._reported &= vanished
         if self._streak.max() < _AFTER_A_FALL:
             return None
@@ -34,7 +39,7 @@ class Vanishing:
         # A parameter that some batches leave without a gradient, a rarely chosen expert say, has not died.
         steady = (vanishings - self._streak) * 100 <= count
         fell = steady & (count >= 5) & (np.exp(level) > _HEALTHY * series.thresholds.vanishing)
-        dead = self._streak >= np.where(fell, _AFTER_A_FALL, _OTHERWISE)
+        dead = np.where(fell, self._streak >= _AFTER_A_FALL, self._flat >= _OTHERWISE)
         dead &= fell | (steady & self._always_expected)
         dead[1:, :-1] = False  # one rank's batches may well miss a parameter
         fresh = dead & ~self._reported

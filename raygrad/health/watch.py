@@ -39,22 +39,35 @@ class _PerOptimizer:
     outliers: Outliers
     noise: NoiseScale
     noise_scale: float = np.nan
+    usual_samples: float = 0.0
+
+    def shortfall(self, figures: StepFigures) -> float:
+        """How many times smaller than usual the smallest batch is, as an epoch's last may be."""
+        samples = figures.per_rank[:, step.SAMPLES].min()
+        if not samples > 0:
+            return 1.0
+        usual = self.usual_samples or samples
+        self.usual_samples = usual + 0.1 * (samples - usual)
+        return max(1.0, usual / samples)
 
 
 class Watch:
     def __init__(
-        self, shapes: Mapping[str, Sequence[int]], nodes: Sequence[str], thresholds: Thresholds, alike_hardware: bool
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        nodes: Sequence[str],
+        thresholds: Thresholds,
+        alike_hardware: bool,
+        unreplicated: Sequence[str] = (),
     ) -> None:
         self.groups = Groups(list(shapes))
         self._is_matrix = np.array([len(shape) > 1 for shape in shapes.values()])
         self._nodes = nodes
         self._thresholds = thresholds
         self._optimizers: dict[int, _PerOptimizer] = {}
-        self._drift = Drift(alike_hardware)
+        self._drift = Drift(alike_hardware, ~np.isin(list(shapes), unreplicated))
         self._stragglers = Stragglers(len(nodes))
         self._nonfinite_weights: Floats | None = None
-        self._nonfinite_before: dict[int, bool] = {}  # by optimizer: in its last step
-        self._weights_spoilt = False
         self._incidents: dict[tuple[str, int | None], int] = {}  # (kind, rank) -> the last step it was found
 
     @property
@@ -84,7 +97,7 @@ class Watch:
         findings = [self._find_nonfinite(figures, norms[0, :parameters]), *self._judge_norms(figures, norms)]
         if len(figures.per_rank) == len(self._nodes) > 1:
             findings.append(self._drift.check(figures.weights))
-            findings.append(self._stragglers.check(figures.per_rank[:, step.DATA], figures.per_rank[:, step.COMPUTE]))
+            findings.append(self._stragglers.check(*figures.per_rank[:, [step.DATA, step.COMPUTE, step.UPDATE]].T))
         alerts = [
             self._alert_at(finding, figures) for finding in findings if finding and self._is_new(finding, figures)
         ]
@@ -94,7 +107,7 @@ class Watch:
         series = self.series_of(figures.optimizer)
         detectors = self._optimizers[figures.optimizer]
         detectors.noise_scale = np.nan
-        verdict = series.add(norms, nonfinite.is_overflow(figures))
+        verdict = series.add(norms, nonfinite.is_overflow(figures), detectors.shortfall(figures))
         if np.isinf(norms[:, -1]).any():
             return []
         findings = [find_explosion(figures, verdict), detectors.vanishing.check(figures, verdict, series)]
@@ -107,22 +120,14 @@ class Watch:
         return findings
 
     def _find_nonfinite(self, figures: StepFigures, averaged_norms: Floats) -> Finding | None:
-        """Only where it begins: a step later NaN is everywhere, and says nothing."""
         finding = nonfinite.in_gradients(figures, averaged_norms)
-        # Unbroken since the last step, and either the same fault or one that has reached all ranks.
-        continued = any(self._nonfinite_before.values()) and finding and finding.rank is None
         if figures.weights:
             counts = np.max([copy.records[:, record.NONFINITE] for copy in figures.weights], axis=0)
-            known = self._nonfinite_weights
-            if known is None:
-                known = np.where(figures.members, 0, counts)
-            spoilt = nonfinite.in_weights(figures, known)
-            self._nonfinite_weights = np.minimum(known, counts)
-            continued = continued or (self._weights_spoilt and spoilt)
-            self._weights_spoilt = spoilt is not None
-            finding = finding or spoilt
-        self._nonfinite_before[figures.optimizer] = finding is not None
-        return None if continued else finding
+            known = figures.sums.get(step.NONFINITE_BEFORE, self._nonfinite_weights)
+            self._nonfinite_weights = counts
+            if finding is None and known is not None:
+                return nonfinite.in_weights(figures, known)
+        return finding
 
     def _is_new(self, finding: Finding, figures: StepFigures) -> bool:
         recent = {

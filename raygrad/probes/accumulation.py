@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from raygrad import torch_private
+from raygrad.probes.shares import local
 from raygrad.probes.transfer import Measurement
+from raygrad.stats.weight_stats import WeightStats
 
 
 @dataclass(slots=True)
@@ -42,7 +44,9 @@ class Accumulation:
         if self._witness:
             parameter, gradient, version = self._witness
             now = parameter.grad
-            if now is None or now is not gradient() or torch_private.version_of(now) != version:
+            untouched = now is not None and now is gradient() and torch_private.version_of(now) == version
+            # Zeroed in place, or only clipped? Nothing but the values can tell, and reading them waits for a GPU.
+            if now is None or not (untouched or WeightStats.of(local(now)).norm != 0):
                 self.take()
 
     def take(self) -> list[Pass]:

@@ -1,6 +1,7 @@
 """A step's figures while they are being taken, and their conversion once they have reached the host."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,7 @@ class Draft:
     clipped: Measurement | None = None  # this rank's share
     clipped_norm: Tensor | None = None  # of the whole gradient, from an optimizer that clips
     weights: Measurement | None = None
+    first_weights: Measurement | None = None  # before the first step
     shards: NDArray[np.int64] | None = None
     update: tuple[Measurement, Measurement] | None = None  # of the step's change, and of the weights before it
     histograms: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)
@@ -70,6 +72,8 @@ class Draft:
             self._add_gradients(figures, own)
         if self.weights and self.shards is not None:
             figures.weights = [WeightCopy([self.rank], self._records(self.weights), self.shards)]
+        if self.first_weights:
+            figures.sums[step.NONFINITE_BEFORE] = self._records(self.first_weights)[:, record.NONFINITE]
         if self.update:
             figures.sums[step.UPDATE_SQUARES] = np.array([self._squares(part) for part in self.update])
         for subject, (indices, counts) in self.histograms.items():
@@ -149,6 +153,6 @@ def _plain_ids(ids: Any) -> list[Any] | None:
     if ids is None:
         return None
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    items = [ids] if isinstance(ids, str | int | float) else ids
+    items = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
     items = (item.tolist() if hasattr(item, "tolist") else item for item in items)
     return [item if isinstance(item, int | float) else str(item) for item in items]

@@ -50,6 +50,7 @@ class Tap:
         self._is_open, self._order, self._records, self._waiting, self._queued = False, [], [], [], set()
         return order, (records[0] if len(records) == 1 else torch.cat(records)) if records else None
 
+    @torch.compiler.disable
     def _on_gradient(self, index: int, tensor: Tensor) -> None:
         if not self._is_open:
             self.saw_unannounced = True
@@ -64,6 +65,7 @@ class Tap:
             self._queued.add(backward_pass)
             torch_private.after_this_backward_pass(self._end)
 
+    @torch.compiler.disable
     def _end(self) -> None:
         self._measure()
         self._on_end()

@@ -28,11 +28,17 @@ def mark(device: torch.device) -> Mark:
 
 
 def has_passed(mark: Mark) -> bool:
-    return isinstance(mark, float) or mark.query()
+    if isinstance(mark, float):
+        return True
+    with torch.cuda.device(mark.device):  # on another thread, a bare query would open a context on GPU 0
+        return mark.query()
 
 
 def seconds_between(start: Mark, end: Mark) -> float:
-    return end - start if isinstance(start, float) else start.elapsed_time(end) / 1000  # type: ignore[operator, arg-type]
+    if isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event):
+        with torch.cuda.device(start.device):
+            return start.elapsed_time(end) / 1000
+    return end - start  # type: ignore[operator]
 
 
 class Measurement:

@@ -18,10 +18,14 @@ _HEADROOM = 4
 class WeightProbe:
     def __init__(self, shares: Shares, updates: Interval, histograms: Interval) -> None:
         self._shares, self._updates, self._histograms = shares, updates, histograms
+        self._is_first_step = True
         self._before: tuple[list[int], list[Tensor]] | None = None
 
     def before_step(self, draft: Draft) -> bool:
         """False if the step's update should be measured, and there is no room for that."""
+        if self._is_first_step:
+            indices, weights = self._shares.weights(self._shares.mine)
+            draft.first_weights, self._is_first_step = Measurement(indices, measure_records(weights)), False
         if not self._updates.is_due(draft.step):
             return True
         indices, weights = self._shares.weights([index for index in self._shares.mine if draft.members[index]])

@@ -110,6 +110,8 @@ class _Plan:
 # A table is made, read and freed on one stream, which orders the three. A plan holds addresses but no tensors:
 # it is right for whatever lies there with the same sizes and dtypes.
 _cached_plan = functools.lru_cache(maxsize=64)(_Plan)
+# Gradients that are averaged in place are measured one at a time, and a model has many.
+_cached_single_plan = functools.lru_cache(maxsize=4096)(_Plan)
 
 
 def _current(device: torch.device) -> torch.cuda.device:
@@ -119,10 +121,11 @@ def _current(device: torch.device) -> torch.cuda.device:
 
 def _plan_for(batch: Batch) -> _Plan:
     stream = torch.cuda.current_stream(batch.device).cuda_stream if batch.device.type == "cuda" else 0
-    return _cached_plan(tuple(batch.table), batch.device, stream)
+    cached = _cached_single_plan if len(batch.table) == 3 else _cached_plan
+    return cached(tuple(batch.table), batch.device, stream)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _merge_for(starts: bytes, blocks: bytes, device: torch.device, stream: int) -> Merge:
     """Cached apart from the plans, because it stays the same when gradients move to new addresses."""
     first = np.frombuffer(starts, np.int64)

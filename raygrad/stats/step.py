@@ -64,6 +64,7 @@ class StepFigures:
 
 CLIPPED_SQUARE = "clipped square"  # [1]: of the whole gradient's norm, after clipping
 UPDATE_SQUARES = "update squares"  # [2, P]: of the norms of the step's change and of the weights before it
+NONFINITE_BEFORE = "nonfinite before"  # [P]: how many weights were not finite before the first step
 HISTOGRAMS = ("gradients", "weights")  # [P, BINS] each
 
 

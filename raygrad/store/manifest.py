@@ -30,6 +30,7 @@ class Attempt:
     monitored: bool = False
     takes_orders: bool = False
     alike_hardware: bool = True
+    unreplicated: list[str] = field(default_factory=list)  # parameters that may differ between ranks
     explosion_threshold: float | None = None
     vanishing_threshold: float = 1e-7
     silence_timeout: float = 120.0

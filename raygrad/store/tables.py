@@ -112,11 +112,17 @@ class TableWriter:
         self._rows = rows.slice(len(rows) // 2) if rows.nbytes > _MOST_UNWRITTEN_BYTES else rows
         self._unwritten = True
 
-    def flush(self) -> None:
-        if not self._unwritten:
-            return
+    def flush(self, provisional: dict[str, object] | None = None) -> None:
+        """`provisional` rows stand at the table's end until the next flush."""
         self._rows = self._rows.combine_chunks()
-        files.write_bytes(path_of(self._folder, self._table, self._attempt, self._part), files.to_parquet(self._rows))
-        self._unwritten = False
         if self._rows.nbytes >= _PART_BYTES:
+            self._write(self._rows)
             self._rows, self._part = self._rows.schema.empty_table(), self._part + 1
+        if provisional:
+            self._write(pa.concat_tables([self._rows, build(self._table, self._attempt, provisional)]))
+        elif self._unwritten:
+            self._write(self._rows)
+
+    def _write(self, rows: pa.Table) -> None:
+        files.write_bytes(path_of(self._folder, self._table, self._attempt, self._part), files.to_parquet(rows))
+        self._unwritten = False

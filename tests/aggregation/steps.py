@@ -41,7 +41,7 @@ def begin(folder, world_size=1, first_step=0, shapes=SHAPES, **settings):
 
 
 def finish(aggregator, run, world_size=1):
-    aggregator.add(Delivery(run, [], dict.fromkeys(range(world_size), Place(FINISHED, 0, 0, 0, 0)), world_size))
+    aggregator.add(Delivery(run, [], dict.fromkeys(range(world_size), Place(FINISHED, 0, 0, 0, (0, 0))), world_size))
     news = aggregator.poll(Poll(run, closing=True))
     assert news.answered
     return news

@@ -15,7 +15,7 @@ STEPS = 4
 
 
 def place(step, progress=0, phase="forward"):
-    return Place(phase, step, 0, step, progress)
+    return Place(phase, step, 0, step, (step + 1, progress))
 
 
 @settings(max_examples=20)
@@ -100,6 +100,25 @@ def test_pandas_reads_a_live_run(tmp_path):
         aggregator.add(Delivery(run, [rank_step(step, 0)], {}, 1))
         pass_time(aggregator, run, clock, 2, {})
         assert pd.read_parquet(tmp_path / "steps")["grad_norm"].tolist() == [3] * (step + 1)
+
+
+def test_an_open_window_is_on_disk_and_is_not_left_there_twice(tmp_path):
+    run, clock = begin(tmp_path, first_step=1000), Clock()
+    aggregator = RunAggregator(run, clock)
+    for end, expected in ((1030, [30]), (1060, [60]), (1110, [100, 10])):
+        aggregator.add(Delivery(run, [rank_step(step, 0) for step in range(1000, end)], {}, 1))
+        pass_time(aggregator, run, clock, 2, {})
+        assert pd.read_parquet(tmp_path / "parameters").query("parameter == 'a.bias'")["steps"].tolist() == expected
+
+
+def test_a_rank_that_sends_no_steps_is_waited_for_only_once(tmp_path):
+    run, clock = begin(tmp_path, 2), Clock()
+    aggregator = RunAggregator(run, clock)
+    aggregator.add(Delivery(run, [rank_step(0, 0)], {}, 2))
+    assert not aggregator.poll(Poll(run, series_after=0)).answered
+    pass_time(aggregator, run, clock, 30, {})
+    aggregator.add(Delivery(run, [rank_step(1, 0)], {}, 2))
+    assert aggregator.poll(Poll(run, series_after=1)).answered
 
 
 def test_a_rank_whose_process_stopped_is_named_once_even_if_it_was_ahead(tmp_path):

@@ -148,6 +148,28 @@ def test_a_replay_names_the_module_and_leaves_no_trace(ranks, tmp_path):
     assert "first in the output of net.blocks.2." in alert.message
 
 
+class Mask(nn.Module):
+    def forward(self, hidden):
+        return torch.full_like(hidden, -math.inf)
+
+
+class MaskedAndPenalised(Faulty):
+    def __init__(self):
+        super().__init__(nan_activation, 0)
+        self.mask, self.constant = Mask(), nn.Parameter(torch.tensor([-math.inf, 0]), requires_grad=False)
+
+    def loss(self, batch):
+        self.mask(self.constant)
+        loss = super().loss(batch)
+        return loss + torch.autograd.grad(loss, self.net.head.bias, create_graph=True)[0].square().sum()
+
+
+def test_masks_of_minus_infinity_and_a_gradient_penalty_mislead_neither_alert_nor_replay(tmp_path):
+    alert = only(alerts_on(None, tmp_path, MaskedAndPenalised(), replay_nonfinite=True)[1], "nonfinite")
+    assert alert.step == STEP
+    assert "first in the output of net.blocks.1" in alert.message
+
+
 def accumulating():
     return {"accumulate_grad_batches": 5}
 
@@ -233,6 +255,19 @@ def test_a_straggler_and_where_the_time_went(ranks, tmp_path):
     assert slow.loc[0, "wait_seconds"] > slow.loc[0, "compute_seconds"]
 
 
+class SlowAfterBackward(Toy):
+    def on_before_optimizer_step(self, optimizer):
+        time.sleep(0.15 * (self.global_rank == 0))
+
+
+def test_a_rank_that_is_slow_in_a_hook_is_blamed_and_not_those_that_wait_for_it(ranks, tmp_path):
+    run, alerts = alerts_on(ranks(2), tmp_path, SlowAfterBackward())
+    alert = only(alerts, "straggler")
+    assert (alert.rank, "callbacks" in alert.message) == (0, True)
+    waiting = run.history("rank").query("rank == 1").median()
+    assert waiting["wait_seconds"] > waiting["data_seconds"]
+
+
 def hang_until_noticed(module, batch):
     [monitor] = [one for one in module.trainer.callbacks if isinstance(one, raygrad.GradientMonitor)]
     while not any(alert.kind == "silent_rank" for alert in monitor.run.alerts()):
@@ -245,6 +280,20 @@ def test_a_hung_rank_is_named_while_it_hangs(ranks, tmp_path):
     alert = only(alerts, "silent_rank")
     assert (alert.step, alert.rank, alert.batch_idx) == (STEP, 1, STEP)
     assert f"rank 0 in gradient exchange, step {STEP}; rank 1 in forward, step {STEP}" in alert.message
+
+
+class HangsInValidation(Toy):
+    def val_dataloader(self):
+        return toy.batches(3)
+
+    def validation_step(self, batch, batch_idx):
+        if (self.global_rank, batch_idx, self.trainer.sanity_checking) == (1, 1, False):
+            hang_until_noticed(self, batch)
+
+
+def test_a_rank_that_hangs_in_validation_is_named(ranks, tmp_path):
+    alert = only(alerts_on(ranks(2), tmp_path, HangsInValidation(), 3, silence_timeout=3)[1], "silent_rank")
+    assert (alert.rank, "rank 1 in validation" in alert.message) == (1, True)
 
 
 def test_a_failing_on_alert_function_is_reported_and_harmless(tmp_path):

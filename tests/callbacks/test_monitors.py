@@ -5,6 +5,7 @@ import math
 import pickle
 import shutil
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pandas as pd
@@ -15,9 +16,9 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch._dynamo.utils import counters
 
 import raygrad
+from raygrad.callbacks.recording import Recording
 from tests.callbacks import setups, toy
 from tests.callbacks.test_alerts import STEP, Faulty, scale_loss
 from tests.callbacks.toy import Toy
@@ -140,15 +141,21 @@ def test_the_model_pickles_and_copies_and_is_left_without_hooks(tmp_path):
         assert not any(parameter._post_accumulate_grad_hooks for parameter in one.parameters())
 
 
-def test_compiling_meets_no_new_graph_break(tmp_path):
+@pytest.mark.parametrize("module", [Toy, setups.Manual])
+def test_compiling_makes_the_same_graphs(module, tmp_path):
     def compile_and_fit(callbacks):
         torch.compiler.reset()
-        counters.clear()
-        toy.trainer(tmp_path, callbacks=callbacks).fit(torch.compile(Toy(), backend="eager"), toy.batches(3))
-        return dict(counters["graph_break"]), counters["stats"]["unique_graphs"]
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(len(graph.graph.nodes))
+            return graph
+
+        toy.trainer(tmp_path, callbacks=callbacks).fit(torch.compile(module(), backend=backend), toy.batches(3))
+        return graphs
 
     monitor = raygrad.GradientMonitor()
-    assert compile_and_fit([monitor, raygrad.WeightMonitor()]) == compile_and_fit([]) == ({}, 1)
+    assert compile_and_fit([monitor, raygrad.WeightMonitor()]) == compile_and_fit([]) != []
     assert len(monitor.run.gradients("net.head.weight").norm_history) == 3
 
 
@@ -194,17 +201,80 @@ def test_a_strategy_that_hides_its_tensors_gives_losses_and_says_so_once(tmp_pat
     assert "DeepSpeedStrategy hides" in messages[0]
 
 
-def test_a_fault_in_measuring_costs_figures_and_not_the_run(tmp_path):
-    def ids(batch):
-        return [1 // (3 * toy.BATCH - batch["id"][0].item())]
+def fit_with_a_fault_in_measuring(root):
+    module, plain, start_step = Toy(), Toy(), Recording.start_step
 
-    module, plain = Toy(), Toy()
-    with toy.said() as messages:
-        run = watched(tmp_path, module, 6, monitor=raygrad.GradientMonitor(sample_ids=ids))
-    toy.trainer(tmp_path).fit(plain, toy.batches(6))
+    def fail(recording, optimizer):
+        start_step(recording, optimizer)
+        assert (module.global_rank, module.global_step) != (1, 3)
+
+    with toy.said() as messages, mock.patch.object(Recording, "start_step", fail):
+        run = watched(root, module, 6, monitor=raygrad.GradientMonitor(replay_nonfinite=True))
+    toy.trainer(root).fit(plain, toy.batches(6))
     assert all(map(torch.equal, module.parameters(), plain.parameters()))
-    assert (len(run.history()), run.dropped_steps) == (3, 3)
-    assert "ZeroDivisionError" in messages[0]
+    return run, messages
+
+
+def test_a_fault_in_measuring_on_one_rank_costs_figures_and_not_the_run(ranks, tmp_path):
+    [(run, first), (_, [second])] = ranks(2).run(fit_with_a_fault_in_measuring, tmp_path)
+    assert run.history()["ranks"].tolist() == [2, 2, 2, 1, 1, 1]
+    assert ("dropped the figures of 3 steps" in first[-1], "AssertionError" in second) == (True, True)
+
+
+def test_a_failing_sample_ids_function_costs_only_the_ids(tmp_path):
+    with toy.said() as messages:
+        run = watched(tmp_path, Toy(), 3, monitor=raygrad.GradientMonitor(sample_ids=lambda batch: batch["name"]))
+    assert (len(run.history()), len(messages), "KeyError" in messages[0]) == (3, 1, True)
+
+
+class ClipsEachPass(setups.ManualAccumulation):
+    def on_after_backward(self):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.01)
+
+
+@pytest.mark.parametrize(("module", "accumulate"), [(setups.ClipsInAHook, 2), (ClipsEachPass, 1)])
+def test_clipping_between_accumulated_passes_is_not_taken_for_zeroing(module, accumulate, tmp_path):
+    run = watched(tmp_path, module(), 4, accumulate_grad_batches=accumulate)
+    assert run.history("rank")["samples"].tolist() == [2 * toy.BATCH] * 2
+
+
+class BypassesLightning(setups.Manual):
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        self.optimizers(use_pl_optimizer=False).step()
+
+
+class HasNoOptimizer(setups.Manual):
+    def training_step(self, batch, batch_idx):
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return None
+
+
+def test_steps_that_lightning_does_not_count_or_that_have_no_optimizer(tmp_path):
+    with toy.said() as messages:
+        assert watched(tmp_path, BypassesLightning(), 3).history().empty
+    assert (len(messages), "bypasses Lightning" in messages[0]) == (1, True)
+    with toy.said() as messages:
+        assert watched(tmp_path, HasNoOptimizer(), 3).history().empty
+    assert "Traceback" not in "".join(messages)
+
+
+def test_another_model_on_the_same_trainer_starts_a_new_run(tmp_path):
+    monitor = raygrad.GradientMonitor()
+    trainer = toy.trainer(tmp_path, callbacks=[monitor])
+    for trainer.fit_loop.max_epochs, module in enumerate([Toy(), Toy()], 1):
+        trainer.fit(module, toy.batches(3))
+    assert (len(monitor.run.gradients().norm_history), monitor.run.history()["step"].tolist()) == (3, [3, 4, 5])
+
+
+def test_a_parameter_that_ddp_ignores_has_no_average_and_does_not_drift(ranks, tmp_path):
+    module = Toy()
+    module._ddp_params_and_buffers_to_ignore = ["net.head.bias"]
+    [run, _] = ranks(2).run(watched, tmp_path, module, 3)
+    assert (run.alerts(), run.history()["grad_norm"].isna().all()) == ([], True)
+    assert run.weights("net.head.bias", rank=0) != run.weights("net.head.bias", rank=1)
 
 
 class StopsAtNaN(Faulty):

@@ -1,6 +1,7 @@
 """Whatever happens to the actors, Ray or the disk, training goes on unchanged, and figures come back if they can."""
 
 import resource
+import threading
 import time
 
 import lightning as L
@@ -86,6 +87,25 @@ def test_a_stopped_aggregator_costs_only_what_the_queue_cannot_hold(monkeypatch,
     assert steps[:5] + steps[-5:] == [*range(5), *range(35, 40)]
     assert len(steps) <= 15
     assert_warned_once(messages, "do not answer", dropped=BATCHES - len(steps))
+
+
+def test_a_slow_aggregator_loses_nothing(tmp_path):
+    done = threading.Event()
+
+    def throttle():
+        root = find("ray::RootActor")
+        while not done.wait(0.05):
+            root.suspend()
+            done.wait(0.5)
+            root.resume()
+
+    thread = threading.Thread(target=throttle)
+    try:
+        monitor, messages = train(tmp_path, {5: once_recorded(5, thread.start)})
+    finally:
+        done.set()
+        thread.join()
+    assert (len(monitor.run.history()), messages) == (BATCHES, [])
 
 
 def test_an_aggregator_that_stays_stopped_holds_up_neither_checkpoints_nor_the_end(monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from raygrad.health.peers import median
 from raygrad.health.series import NormSeries, Thresholds
 from raygrad.health.watch import Watch
-from raygrad.stats.step import Clue, combine
+from raygrad.stats.step import SAMPLES, Clue, combine
 from tests.aggregation.steps import SHAPES, rank_step, whole_step
 
 
@@ -116,11 +116,16 @@ def test_drift_is_exact_on_like_hardware_and_allows_for_rounding_otherwise(world
     assert alerts_of(steps, alike) == expected
 
 
-def test_a_frozen_mask_of_minus_infinity_is_no_fault():
-    steps = [rank_step(step, 0, own=(1, np.nan, 1), weights=(1, np.inf, 1)) for step in range(3)]
-    for figures in steps:
-        figures.members[1] = False
-    assert alerts_of(steps) == []
+def test_a_short_last_batch_may_have_a_larger_norm():
+    steps = [whole_step(step, norms * (8 if step in (30, 60) else 1)) for step, norms in enumerate(noisy(70))]
+    steps[30].per_rank[:, SAMPLES] /= 8
+    assert [alert[:2] for alert in alerts_of(steps)] == [("explosion", 60)]
+
+
+def test_a_gradient_that_grows_from_nothing_has_not_vanished():
+    norms = noisy(100)
+    norms[:, 0, 0] *= 1e-12 * np.arange(100) ** 3
+    assert [alert for alert in alerts_of(norms) if alert[0] == "vanishing"] == []
 
 
 @given(st.lists(st.one_of(st.floats(-10, 10), st.just(np.nan)), min_size=1, max_size=9))
