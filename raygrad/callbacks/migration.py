@@ -14,12 +14,13 @@ from typing_extensions import override
 from raygrad.callbacks.base import RunCallback
 from raygrad.callbacks.migration_resume import Resumer
 from raygrad.callbacks.migration_rules import OnAlert, OnPlateau
-from raygrad.callbacks.migration_runner import Runner, check_optimizer_index
+from raygrad.callbacks.migration_runner import Runner
+from raygrad.callbacks.migration_trainer import check_optimizer_index
 from raygrad.errors import ConfigurationError
 from raygrad.health.alert import Alert
 from raygrad.log import logger
 from raygrad.migration import lineage
-from raygrad.migration.agenda import Agenda, Request, check_probation, make_order, parse_schedule
+from raygrad.migration.agenda import Agenda, Request, check_probation, is_live, make_order, parse_schedule
 from raygrad.migration.mailbox import Mailbox
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.registry import adapter_named, adapter_of
@@ -67,7 +68,8 @@ class OptimizerMigration(RunCallback):
         self._agenda = Agenda(self._entries)
         self._resumer = Resumer(from_kind)
         self._runner: Runner | None = None
-        self._mailbox = Mailbox(Voters())
+        self._mailbox: Mailbox[MigrationOrder] = Mailbox(Voters())
+        self._is_first_batch = True
         self._stepped: set[int] = set()
 
     @property
@@ -110,15 +112,13 @@ class OptimizerMigration(RunCallback):
         self._mailbox = Mailbox(voters)
         self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell)
         self._resumer.after_state_is_loaded(trainer, self._runner)
-        for entry in self._agenda.drop_past(trainer.global_step, trainer.current_epoch):
-            if trainer.is_global_zero:
-                logger.info(
-                    "The schedule's %s at %s %d is past, and does not fire.", entry.order.to, entry.unit, entry.count
-                )
+        self._is_first_batch = True
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         if runner := self._runner:
+            if self._is_first_batch:
+                self._drop_past(trainer, mid_epoch=batch_idx > 0)
             runner.carry_out_due(trainer.current_epoch)
             runner.accumulating, self._stepped = set(range(len(trainer.optimizers))), set()
 
@@ -126,8 +126,7 @@ class OptimizerMigration(RunCallback):
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
         if (runner := self._runner) and optimizer in trainer.optimizers:
             self._stepped.add(index := trainer.optimizers.index(optimizer))
-            if runner.trial and runner.trial.order.optimizer == index:
-                runner.readings.note_gradients(optimizer, getattr(trainer.precision_plugin, "scaler", None))
+            runner.before_step(index, optimizer)
 
     @override
     def on_train_batch_end(
@@ -139,7 +138,7 @@ class OptimizerMigration(RunCallback):
         if not self._stepped:
             return
         runner.accumulating -= self._stepped
-        if runner.trial and runner.trial.order.optimizer in self._stepped:
+        if runner.trial and runner.trial.report.optimizer in self._stepped:
             runner.judge_step()
         for number, rule in enumerate(self._rules):
             if callable(rule) and (request := rule(trainer, pl_module)):
@@ -162,12 +161,11 @@ class OptimizerMigration(RunCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        agenda = self._agenda.state_dict()
-        agenda["waiting"] += [order.to_dict() for order in self._mailbox.orders if not self._agenda.knows(order.id)]
         checkpoint[lineage.KEY] = {
             "version": lineage.VERSION,
             "optimizers": self._resumer.describe(trainer),
-            "agenda": agenda,
+            "agenda": self._agenda.state_dict(on_their_way=self._mailbox.orders),
+            "trial": self._runner.trial.state_dict() if self._runner and self._runner.trial else None,
             "plateaus": {number: dict(rule.state) for number, rule in self._rules_of(OnPlateau).items()},
         }
 
@@ -179,7 +177,10 @@ class OptimizerMigration(RunCallback):
         for order in self._mailbox.close():
             self._receive(order)
         for order in list(self._agenda.waiting):
-            runner.finish(order, runner.refuse(order, "training ended first"))
+            if is_live(order):
+                runner.finish(order, runner.refuse(order, "training ended first"))
+            elif trainer.is_global_zero:
+                logger.info("Training ended before the migration to %s. A resumed run carries it out.", order.to)
         if (group := self._mailbox.voters.group) is not None:
             dist.destroy_process_group(group)
         self._let_go()
@@ -187,6 +188,14 @@ class OptimizerMigration(RunCallback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._let_go()
+
+    def _drop_past(self, trainer: Trainer, mid_epoch: bool) -> None:
+        self._is_first_batch = False
+        # Lightning counts an epoch that max_steps cut short as done, so only the agenda can tell if one has begun.
+        begun = mid_epoch and not self._agenda.was_restored
+        for entry in self._agenda.drop_past(trainer.global_step, trainer.current_epoch + begun):
+            if trainer.is_global_zero:
+                logger.info("The schedule's entry at %s %d is past, and does not fire.", entry.unit, entry.count)
 
     def _let_go(self) -> None:
         self._runner, self._mailbox = None, Mailbox(Voters())

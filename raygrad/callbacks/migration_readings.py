@@ -31,6 +31,9 @@ class Readings:
             self._steps.append(self._batches)
             self._batches = []
 
+    def forget(self) -> None:
+        self._steps.clear()
+
     def note_gradients(self, optimizer: Any, scaler: Any) -> None:
         """Before the step. Replicas are counted once each, which is a constant factor that the band cannot see."""
         records, scale = optimizer.gradient_records() if is_sharded(optimizer) else None, 1.0

@@ -3,6 +3,7 @@
 The state is always loaded into its own kind. If the code has changed, it is migrated from there, as on a live run.
 """
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import torch
 from lightning.pytorch import Trainer
 
 from raygrad.callbacks.either import is_a
-from raygrad.callbacks.migration_runner import Runner, replace_optimizer, schedulers_of
+from raygrad.callbacks.migration_runner import Runner
+from raygrad.callbacks.migration_trainer import replace_optimizer, schedulers_of
 from raygrad.errors import MigrationError
 from raygrad.migration import lineage
+from raygrad.migration.folders import outline_optimizers
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.registry import kind_name
 from raygrad.migration.report import MigrationStatus
@@ -25,32 +28,56 @@ class Resumer:
         self._from_kind = from_kind
         self._checkpoint: Mapping[str, Any] | None = None
         self._built_kinds: list[str] = []
+        self._restarted: dict[int, dict[int, Any]] = {}
+        """For each optimizer whose schedule has changed with it: its schedulers' own states, by their number."""
         self._changed: dict[int, lineage.Resumption] = {}
 
     def note_checkpoint(self, checkpoint: Mapping[str, Any]) -> None:
         self._checkpoint = checkpoint
+        self._keep_own_schedules(checkpoint)
 
     def before_state_is_loaded(self, trainer: Trainer) -> None:
         self._built_kinds = [kind_name(optimizer) for optimizer in trainer.optimizers]
         if self._checkpoint is not None:
+            for callback in trainer.callbacks:
+                if is_a(
+                    callback, "BaseFinetuning"
+                ):  # it restores the groups that it added, the first time it is called
+                    callback.on_fit_start(trainer, trainer.lightning_module)
             self._install_loaders(trainer, self._checkpoint)
+            self._keep_own_schedules(self._checkpoint)
         elif is_a(trainer.strategy, "ModelParallelStrategy"):
             self._look_ahead(trainer)
 
     def after_state_is_loaded(self, trainer: Trainer, runner: Runner) -> None:
+        trial = lineage.read_record(self._checkpoint or {}).get("trial")
         changed, self._changed, self._checkpoint = self._changed, {}, None
         if is_a(trainer.strategy, "ModelParallelStrategy"):
             vars(trainer.strategy).pop("load_checkpoint", None)
         for index, resumption in changed.items():
-            configs = [each for each in trainer.lr_scheduler_configs if each.scheduler.optimizer is resumption.loader]
-            target = resumption.target(on_plateau=any(config.reduce_on_plateau for config in configs))
-            order = MigrationOrder(f"resume-{index}-step-{trainer.global_step}", target.adapter.name, optimizer=index)
-            report = runner.carry_out(order, target)
-            assert report is not None
-            runner.finish(order, report)
-            if report.status == MigrationStatus.ABORTED:
-                message = f"The checkpoint's {report.from_kind} could not become the code's {report.to_kind}"
-                raise MigrationError(f"{message}: {report.reason}", report)
+            self._migrate(trainer, runner, index, resumption)
+        if trial and not changed:
+            runner.resume_trial(trial)
+
+    def _migrate(self, trainer: Trainer, runner: Runner, index: int, resumption: lineage.Resumption) -> None:
+        schedulers, restarts = schedulers_of(trainer, resumption.loader), index in self._restarted
+        on_plateau = any(is_a(scheduler, "ReduceLROnPlateau") for scheduler in schedulers)
+        target = resumption.restarted() if restarts else resumption.continued(on_plateau)
+        order = MigrationOrder(f"resume-{index}-step-{trainer.global_step}", target.adapter.name, optimizer=index)
+        report = runner.carry_out(order, target, [] if restarts else schedulers)
+        assert report is not None
+        notes = ["the code's rate was not used: ReduceLROnPlateau does not say how far it has cut"] * (
+            target.lr is None
+        )
+        if restarts and report.status != MigrationStatus.ABORTED:
+            for group, schedule in zip(trainer.optimizers[index].param_groups, resumption.schedule, strict=True):
+                group.update(schedule)
+            hand_over(schedulers, trainer.optimizers[index])
+            notes += ["the code's schedule is not the checkpoint's, and starts at its beginning"] * bool(schedulers)
+        runner.finish(order, dataclasses.replace(report, notes=(*report.notes, *notes)))
+        if report.status == MigrationStatus.ABORTED:
+            message = f"The checkpoint's {report.from_kind} could not become the code's {report.to_kind}"
+            raise MigrationError(f"{message}: {report.reason}", report)
 
     def describe(self, trainer: Trainer) -> list[dict[str, Any]]:
         entries = []
@@ -77,15 +104,40 @@ class Resumer:
                 replace_optimizer(trainer, built, resumption.loader)
             if resumption.wanted is not None:
                 self._changed[index] = resumption
+                self._compare_schedules(trainer, checkpoint, index)
+
+    def _compare_schedules(self, trainer: Trainer, checkpoint: Mapping[str, Any], index: int) -> None:
+        """A schedule goes on only in schedulers of the sort that saved it."""
+        saved = dict(enumerate(checkpoint.get("lr_schedulers", ())))
+        configs = enumerate(trainer.lr_scheduler_configs)
+        own = {
+            n: each.scheduler.state_dict()
+            for n, each in configs
+            if each.scheduler.optimizer is trainer.optimizers[index]
+        }
+        if not own or not all(_public(state) == _public(saved.get(number, {})) for number, state in own.items()):
+            self._restarted[index] = own
+
+    def _keep_own_schedules(self, checkpoint: Mapping[str, Any]) -> None:
+        saved = checkpoint.get("lr_schedulers", [])
+        for own in self._restarted.values():
+            saved[:] = [own.get(number, state) for number, state in enumerate(saved)]
 
     def _look_ahead(self, trainer: Trainer) -> None:
         """This strategy loads the optimizers' state before any callback is shown the checkpoint."""
         load = trainer.strategy.load_checkpoint
 
         def load_into_the_right_kinds(path: Any, *args: Any, **kwargs: Any) -> Any:
-            file = Path(path, "meta.pt") if Path(path).is_dir() else path
-            weights_only = kwargs.get("weights_only")
-            self._install_loaders(trainer, torch.load(file, "cpu", mmap=True, weights_only=weights_only))
+            is_folder = Path(path).is_dir()
+            file, weights_only = Path(path, "meta.pt") if is_folder else path, kwargs.get("weights_only")
+            checkpoint = torch.load(file, "cpu", mmap=True, weights_only=weights_only)
+            outlines = {"optimizer_states": outline_optimizers(Path(path))} if is_folder else {}
+            self._install_loaders(trainer, checkpoint | outlines)
             return load(path, *args, **kwargs)
 
         vars(trainer.strategy)["load_checkpoint"] = load_into_the_right_kinds
+
+
+def _public(state: Mapping[str, Any]) -> set[str]:
+    """The keys that tell a scheduler's class. The others change with torch's version."""
+    return {name for name in state if not name.startswith("_")} - {"verbose", "default_min_lr"}

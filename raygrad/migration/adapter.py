@@ -27,6 +27,8 @@ class NeutralState:
     """Steps taken. `write` always gets a number."""
     factors: Factors | None = None
     """For `write` of a factored kind: the row and column means of the whole parameter's second moment."""
+    peak: torch.Tensor | None = None
+    """The largest second moment so far, if the rule divides by that, as amsgrad does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Response:
     """The update's RMS for each unit of noise's RMS, over `gain`: 1 with no momentum, less with it."""
     normalized: bool = True
     """Whether gradients count in units of their own RMS, as in Adam, or as they are, as in SGD."""
+    eps: float = 0.0
+    """What a rule that normalizes adds to the gradient's RMS before it divides."""
+    by_peak: bool = False
+    """Whether it divides by the root of `NeutralState.peak`."""
 
 
 class Adapter(abc.ABC):

@@ -13,6 +13,7 @@ from raygrad.optim.lion import Lion
 from raygrad.optim.muon import Muon, adamw_settings, takes_muon
 
 Shape = tuple[int, ...]
+_SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq")
 
 
 def _filled(beta: float, step: int) -> float:
@@ -38,20 +39,22 @@ class AdamAdapter(Adapter):
 
     def read(self, state: State, group: Group, place: Place) -> NeutralState:
         step, (beta1, beta2) = int(state["step"]), group["betas"]
-        return NeutralState(state["exp_avg"] / _filled(beta1, step), state["exp_avg_sq"] / _filled(beta2, step), step)
+        second, peak = (state[key] / _filled(beta2, step) if key in state else None for key in _SECOND_MOMENTS)
+        return NeutralState(state["exp_avg"] / _filled(beta1, step), second, step, peak=peak)
 
     def write(self, neutral: NeutralState, group: Group, place: Place) -> State:
         (momentum, second, step), (beta1, beta2) = _known(neutral), group["betas"]
         # From a count of 0, the next step's correction must not inflate the momentum more than the denominator.
         share = _filled(beta1, step) if step else min(1.0, (1 - beta1) / math.sqrt(1 - beta2))
         state = {"step": step, "exp_avg": momentum * share, "exp_avg_sq": second * _filled(beta2, step)}
-        return state | ({"max_exp_avg_sq": state["exp_avg_sq"]} if group.get("amsgrad") else {})
+        peak = second if neutral.peak is None else neutral.peak
+        return state | ({"max_exp_avg_sq": peak * _filled(beta2, step)} if group.get("amsgrad") else {})
 
     def memory(self, group: Group) -> float | None:
         return float(group["betas"][0])
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
-        return Response(jitter=jitter(float(group["betas"][0])))
+        return Response(jitter=jitter(float(group["betas"][0])), eps=group["eps"], by_peak=group.get("amsgrad", False))
 
 
 class AdamWAdapter(AdamAdapter):
@@ -77,7 +80,7 @@ class NAdamAdapter(AdamAdapter):
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         beta1 = float(group["betas"][0])
-        return Response(jitter=jitter(beta1, fresh=1 - self._mu(group, step + 1) * beta1))
+        return Response(jitter=jitter(beta1, fresh=1 - self._mu(group, step + 1) * beta1), eps=group["eps"])
 
     @staticmethod
     def _mu(group: Group, step: int) -> float:
@@ -96,7 +99,7 @@ class RAdamAdapter(AdamAdapter):
         if limit <= 5:  # it never turns adaptive
             return Response(jitter=jitter(beta1), normalized=False)
         rectifier = math.sqrt((length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length))
-        return Response(rectifier, jitter(beta1))
+        return Response(rectifier, jitter(beta1), eps=group["eps"] / math.sqrt(_filled(beta2, step)))
 
 
 class AdamaxAdapter(AdamAdapter):
@@ -106,16 +109,17 @@ class AdamaxAdapter(AdamAdapter):
 
     def read(self, state: State, group: Group, place: Place) -> NeutralState:
         step = int(state["step"])
-        second = (state["exp_inf"] / self._peak(group, step)).square_()
+        second = (state["exp_inf"] - group["eps"]).clamp_min_(0).div_(self._peak(group, step)).square_()
         return NeutralState(state["exp_avg"] / _filled(group["betas"][0], step), second, step)
 
     def write(self, neutral: NeutralState, group: Group, place: Place) -> State:
         (momentum, second, step), beta1 = _known(neutral), group["betas"][0]
-        peak = second.sqrt().mul_(self._peak(group, step)).clamp_min_(group["eps"])
+        peak = second.sqrt().mul_(self._peak(group, step)).add_(group["eps"])
         return {"step": step, "exp_avg": momentum * _filled(beta1, max(step, 1)), "exp_inf": peak}
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
-        return Response(1 / self._peak(group, step), jitter(float(group["betas"][0])))
+        peak = self._peak(group, step)
+        return Response(1 / peak, jitter(float(group["betas"][0])), eps=group["eps"] / peak)
 
     @staticmethod
     def _peak(group: Group, step: int) -> float:
@@ -204,7 +208,7 @@ class RMSpropAdapter(Adapter):
         return group["momentum"] or None
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
-        return Response(1 / (1 - group["momentum"]), jitter(group["momentum"]))
+        return Response(1 / (1 - group["momentum"]), jitter(group["momentum"]), eps=group["eps"])
 
 
 class AdagradAdapter(Adapter):
@@ -214,7 +218,8 @@ class AdagradAdapter(Adapter):
 
     def read(self, state: State, group: Group, place: Place) -> NeutralState:
         step = int(state["step"])
-        return NeutralState(None, state["sum"] / max(step, 1), step)
+        gathered = (state["sum"] - group["initial_accumulator_value"]).clamp_min_(0)
+        return NeutralState(None, gathered.div_(max(step, 1)), step)
 
     def write(self, neutral: NeutralState, group: Group, place: Place) -> State:
         _, second, step = _known(neutral)
@@ -224,7 +229,9 @@ class AdagradAdapter(Adapter):
         return None
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
-        return Response(1 / (math.sqrt(step + 1) * (1 + step * group["lr_decay"])))
+        root = math.sqrt(step + 1)
+        floor = math.sqrt(group["initial_accumulator_value"]) + group["eps"]
+        return Response(1 / (root * (1 + step * group["lr_decay"])), eps=floor / root)
 
 
 class AdafactorAdapter(Adapter):

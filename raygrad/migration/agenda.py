@@ -24,6 +24,11 @@ def make_order(order_id: str, request: Request, step: int | None = None) -> Migr
     return MigrationOrder(order_id, options=options, step=step, **own)
 
 
+def is_live(order: MigrationOrder) -> bool:
+    """Whether it came from outside the run, through the migration actor."""
+    return not order.id.startswith(("schedule-", "rule-"))
+
+
 def check_probation(steps: Any) -> int:
     if isinstance(steps, bool) or not isinstance(steps, int) or steps < 0:
         raise ConfigurationError(f"probation={steps!r} cannot work. Give a whole number of steps, or 0 for none.")
@@ -69,6 +74,7 @@ class Agenda:
         self._entries = list(entries)
         self.waiting: list[MigrationOrder] = []
         self.done: dict[str, MigrationReport] = {}
+        self.was_restored = False
 
     def knows(self, order_id: str) -> bool:
         return order_id in self.done or any(order.id == order_id for order in self.waiting)
@@ -94,12 +100,15 @@ class Agenda:
         self.waiting = [each for each in self.waiting if each.id != order.id]
         self.done[order.id] = report
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, on_their_way: Iterable[MigrationOrder] = ()) -> dict[str, Any]:
+        """A live order that waits is left out: its caller may be told of an abort after this is saved."""
+        waiting = [*self.waiting, *(order for order in on_their_way if not self.knows(order.id))]
         return {
-            "waiting": [order.to_dict() for order in self.waiting],
+            "waiting": [order.to_dict() for order in waiting if not is_live(order)],
             "done": {order_id: report.to_dict() for order_id, report in self.done.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.was_restored = True
         self.waiting = [MigrationOrder.from_dict(order) for order in state["waiting"]]
         self.done = {order_id: MigrationReport.from_dict(report) for order_id, report in state["done"].items()}

@@ -1,4 +1,4 @@
-"""The rate at which a new update rule disturbs the weights no more than the old one did."""
+"""The rate at which a new update rule disturbs the weights about as much as the old one did."""
 
 import dataclasses
 import math
@@ -7,32 +7,54 @@ from typing import NamedTuple
 
 import torch
 
-from raygrad.migration.adapter import Response
+from raygrad.migration.adapter import NeutralState, Response
 
 MEASURES = ("update size", "curvature-weighted update size", "gradient noise")
-# A rule with less momentum takes larger steps that add up to less, so an equal size would be too timid.
+# With less momentum, steps are larger and add up to less, so an equal size would be too timid. That holds for rules
+# that normalize: the others diverge beyond some rate.
 SIZE_ALLOWANCE = 1.4
 # Weights that were trained with no second moment are not used to a rule that has one, and v is only an estimate.
 ESTIMATE_CAUTION = 0.5
 
 
-class Sums(NamedTuple):
-    """Sums over a parameter's elements, of powers of the gradient's second moment v and of the weights w."""
+class Measures(NamedTuple):
+    """Sums over elements. s is the gradient's RMS, and r is s after the rule has normalized it, if it does."""
 
+    size: float  # r ** 2
+    weighted: float  # s * r ** 2
+    noise: float  # s * r
+
+
+@dataclasses.dataclass(frozen=True)
+class Sums:
+    """One parameter's: the measures of the old rule and of the new, the second moment, and the squared weights."""
+
+    old: Measures
+    new: Measures
+    second_moment: float
+    weights: float
     elements: float
-    root: float  # sqrt(v)
-    second: float  # v
-    square: float  # v ** 2
-    weights: float  # w ** 2
 
     @staticmethod
-    def terms(second_moment: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        root = second_moment.sqrt()
-        return torch.stack([root.sum(), root @ root, second_moment @ second_moment, weights @ weights])
+    def terms(neutral: NeutralState, old: Response, new: Response, weights: torch.Tensor) -> torch.Tensor:
+        """A chunk's share, as a row that `total` takes."""
+        assert neutral.second_moment is not None
+        rms = neutral.second_moment.sqrt()
+        peak = rms if neutral.peak is None else neutral.peak.sqrt()
+        forms = [(each.normalized, each.eps, each.by_peak) for each in (old, new)]
+        measures = {}
+        for normalized, eps, by_peak in set(forms):
+            divisor = (peak if by_peak else rms) + max(eps, torch.finfo(rms.dtype).tiny) if normalized else None
+            answer = rms if divisor is None else torch.div(rms, divisor, out=divisor)
+            product = rms * answer
+            measures[normalized, eps, by_peak] = [answer @ answer, product @ answer, product.sum()]
+        counted = [rms @ rms, weights @ weights, rms.new_full((), len(rms))]
+        return torch.stack([*measures[forms[0]], *measures[forms[1]], *counted])
 
     @classmethod
-    def total(cls, shares: Iterable["Sums"]) -> "Sums":
-        return cls(*map(math.fsum, zip(*shares, strict=True)))
+    def total(cls, shares: Iterable[Sequence[float]]) -> "Sums":
+        sums = list(map(math.fsum, zip(*shares, strict=True)))
+        return cls(Measures(*sums[:3]), Measures(*sums[3:6]), *sums[6:])
 
     @property
     def weight_rms(self) -> float:
@@ -54,31 +76,32 @@ class Comparison:
 def matched_factor(comparisons: Sequence[Comparison]) -> tuple[float, str] | None:
     """The largest factor on the rate that keeps three measures within their margins, and the one that binds.
 
-    Each alone fails for some pair. The update's size misses where it lands; weighting it by v, which stands in for
-    the curvature, misses flat directions; and both miss that momentum makes small steps add up.
+    Each alone fails for some pair. The update's size misses where it lands; weighting it by the gradient's RMS, which
+    stands in for the curvature, misses flat directions; and both miss that momentum makes small steps add up.
     """
-    old = _measures([(each.lr, each.sums, each.old) for each in comparisons])
-    new = _measures([(each.lr, each.sums, each.new) for each in comparisons])
+    old = _at_rate([(each.lr, each.sums.old, each.old) for each in comparisons])
+    new = _at_rate([(each.lr, each.sums.new, each.new) for each in comparisons])
     if not all((*old, *new)):
         return None
     guessed = any(each.guessed for each in comparisons)
-    margins = (ESTIMATE_CAUTION,) * 3 if guessed else (SIZE_ALLOWANCE, SIZE_ALLOWANCE, 1.0)
+    allowance = SIZE_ALLOWANCE if all(each.new.normalized for each in comparisons) else 1.0
+    margins = (ESTIMATE_CAUTION,) * 3 if guessed else (allowance, allowance, 1.0)
     # Three digits make the rate the same at any world size, and leave it exactly as it was between like rules.
     factors = [float(f"{margin * was / now:.3g}") for margin, was, now in zip(margins, old, new, strict=True)]
     return min(factors), MEASURES[factors.index(min(factors))] + (", halved" if guessed else "")
 
 
-def _measures(parameters: Sequence[tuple[float, Sums, Response]]) -> tuple[float, float, float]:
+def _at_rate(parameters: Sequence[tuple[float, Measures, Response]]) -> tuple[float, float, float]:
     size = weighted = noise = 0.0
-    for lr, sums, response in parameters:
+    for lr, measures, response in parameters:
         gain = lr * response.gain
-        size += (gain * response.jitter) ** 2 * (sums.elements if response.normalized else sums.second)
-        weighted += (gain * response.jitter) ** 2 * (sums.second if response.normalized else sums.square)
-        noise += gain * (sums.root if response.normalized else sums.second)
+        size += (gain * response.jitter) ** 2 * measures.size
+        weighted += (gain * response.jitter) ** 2 * measures.weighted
+        noise += gain * measures.noise
     return math.sqrt(size), math.sqrt(weighted), noise
 
 
-def mean_gain(parameters: Sequence[tuple[Sums, Response]]) -> float:
-    """How far a term added to the gradient moves the weights at rate 1, where the gradient is large."""
-    total = sum(sums.second for sums, _ in parameters)
-    return _measures([(1.0, sums, response) for sums, response in parameters])[2] / total if total else 0.0
+def mean_old_gain(comparisons: Sequence[Comparison]) -> float:
+    """How far a term added to the gradient moved the weights at rate 1, where the gradient is large."""
+    total = sum(each.sums.second_moment for each in comparisons)
+    return sum(each.old.gain * each.sums.old.noise for each in comparisons) / total if total else 0.0

@@ -13,14 +13,15 @@ from raygrad.errors import ConfigurationError
 from raygrad.migration import lineage
 from raygrad.migration.adapter import Adapter
 from raygrad.migration.groups import guess_matrices
-from raygrad.migration.identify import identify
 from raygrad.migration.migration import Migration
-from raygrad.migration.registry import adapter_named
 from raygrad.migration.report import MigrationReport
-from raygrad.migration.schedulers import scheduler_changes, with_inner
+from raygrad.migration.schedulers import rescaled_rates, scheduler_changes, with_inner
 from raygrad.migration.target import Target
 
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
+# The other floats that torch's schedulers keep.
+_NO_RATES = {"gamma", "factor", "start_factor", "end_factor", "power", "total_size", "step_ratio"}
+_NO_RATES |= {"eps", "threshold", "best", "mode_worse", "T_cur", "T_i", "T_max"}
 _STEP_KEYS = ("global_step", "step", "iter_num")
 
 
@@ -86,9 +87,11 @@ def _convert(
         )
     saved, record = states[index], lineage.read_record(checkpoint)
     entry = dict(enumerate(record["optimizers"])).get(index) or {}
-    adapter = adapter_named(entry["kind"]) if entry else identify(saved, from_kind)
+    adapter = lineage.saved_kind(entry, saved, from_kind)
     keys = [key for group in saved["param_groups"] for key in group["params"]]
-    weights = next((checkpoint[key] for key in _WEIGHT_KEYS if isinstance(checkpoint.get(key), Mapping)), {})
+    weights: Mapping[str, Any] = next(
+        (checkpoint[key] for key in _WEIGHT_KEYS if isinstance(checkpoint.get(key), Mapping)), {}
+    )
     shapes = [_shape(saved["state"].get(key, {}), adapter) for key in keys]
     names = entry.get("names") or _guess_names(saved, shapes, weights)
     if (adapter.relative or target.adapter.relative) and target.lr is None and not weights:
@@ -119,6 +122,9 @@ def _convert(
     for fields in with_inner(schedulers):
         fields.update(scheduler_changes(fields, migration.rates.factors, migration.new.param_groups))
     _write_back(saved, keys, migration.new.state_dict())
+    report = dataclasses.replace(
+        report, notes=(*report.notes, *_scheduler_notes(saved, schedulers, migration.rates.factors[0]))
+    )
     if "optimizer_states" in checkpoint:
         described = lineage.describe(migration.new, entry.get("began_as", str(adapter.name)), None)
         entries = dict(enumerate(record["optimizers"])) | {
@@ -194,9 +200,25 @@ def _schedulers(checkpoint: Mapping[str, Any], states: list[Any], index: int, en
     )
 
 
+def _scheduler_notes(saved: Mapping[str, Any], schedulers: list[Any], factor: float) -> list[str]:
+    """Without its class, a scheduler cannot be rehearsed, so say what the rescaling may have missed."""
+    if factor == 1:
+        return []
+    if not schedulers and "initial_lr" in saved["param_groups"][0]:
+        return [f"a scheduler drove this optimizer and is not in this file: multiply its rates by {factor:.6g}"]
+    numbers = {
+        name
+        for fields in with_inner(schedulers)
+        for name, value in fields.items()
+        if isinstance(value, float) and name not in _NO_RATES and not rescaled_rates({name: value}, [factor])
+    }
+    return [f"if the scheduler's {name} is a rate, multiply it by {factor:.6g}" for name in sorted(numbers)]
+
+
 def _write_back(saved: dict[str, Any], keys: list[Any], new: Mapping[str, Any]) -> None:
     """Under the file's own keys, which may be names. What else it keeps there, fp32 masters say, stays."""
-    saved["state"] = {keys[index]: state for index, state in new["state"].items() if state}
+    stepped = {index: state for index, state in new["state"].items() if saved["state"].get(keys[index])}
+    saved["state"] = {keys[index]: state for index, state in stepped.items() if state}
     saved["param_groups"] = [
         group | {"params": [keys[index] for index in group["params"]]} for group in new["param_groups"]
     ]

@@ -10,7 +10,7 @@ from raygrad.errors import ConfigurationError
 from raygrad.migration.adapter import Adapter
 from raygrad.migration.kinds import OptimizerKind
 from raygrad.migration.target import Target
-from raygrad.optim.muon import hidden_matrices
+from raygrad.optim.muon import hidden_matrices, takes_muon
 
 CYCLE_KEYS = ("base_momentum", "max_momentum")
 """OneCycleLR and CyclicLR keep these in a group while they cycle its momentum."""
@@ -44,6 +44,11 @@ def target_groups(
             group.setdefault("matrices", [first + offset in matrices for offset in range(len(old["params"]))])
         first += len(old["params"])
         groups.append(group | {"params": list(old["params"])})
+    if adapter.name == OptimizerKind.MUON and not any(any(takes_muon(group)) for group in groups):
+        raise ConfigurationError(
+            "muon takes hidden 2-D matrices, and this optimizer has none: only embeddings, a last layer, convolutions "
+            "or vectors. It would be AdamW by another name. Pick adamw, or another kind."
+        )
     return groups
 
 

@@ -37,7 +37,7 @@ def recognize(saved: Mapping[str, Any]) -> Adapter | None:
         groups = [{_DECOUPLED: False} | group for group in groups]
     sizes = {}
     for adapter in adapters():
-        settings = _telling_settings(adapter)
+        settings = telling_settings(adapter)
         if settings <= groups[0].keys() and _state_fits(adapter, saved) and _decay_fits(adapter, groups[0]):
             sizes[adapter] = len(settings)
     # NAdam's settings include RAdam's, so the kind that explains the most is the one.
@@ -45,7 +45,7 @@ def recognize(saved: Mapping[str, Any]) -> Adapter | None:
     return best[0] if len(best) == 1 else None
 
 
-def _telling_settings(adapter: Adapter) -> set[str]:
+def telling_settings(adapter: Adapter) -> set[str]:
     toy = adapter.optimizer_class([torch.empty(1, 1)], **adapter.defaults)
     return set(toy.defaults) - _UNTELLING
 

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from raygrad.errors import ConfigurationError
+from raygrad.log import logger
 from raygrad.migration.adapter import Adapter
-from raygrad.migration.groups import find_matrices, parameters_of
-from raygrad.migration.identify import identify, recognize
+from raygrad.migration.evidence import reference_rates
+from raygrad.migration.groups import CYCLE_KEYS, find_matrices, parameters_of
+from raygrad.migration.identify import identify, recognize, telling_settings
 from raygrad.migration.kinds import OptimizerKind
 from raygrad.migration.pieces import successor
-from raygrad.migration.rates import reference_rates
-from raygrad.migration.registry import adapter_named, find_adapter, kind_name
+from raygrad.migration.registry import find_adapter, kind_name, recorded_adapter
+from raygrad.migration.schedulers import rescaled_rates
 from raygrad.migration.target import Target
 from raygrad.optim.muon import takes_muon
 
@@ -27,17 +29,34 @@ def read_record(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return record
 
 
+def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Each group's values of the constructor's arguments."""
+    adapter = find_adapter(optimizer)
+    known = [*adapter.arguments(), "matrices"] if adapter else []
+    return [{name: group[name] for name in known if name in group} for group in optimizer.param_groups]
+
+
+def saved_kind(entry: Mapping[str, Any] | None, saved: Mapping[str, Any] | None, from_kind: str | None) -> Adapter:
+    """`entry` is a checkpoint's record of one optimizer and `saved` its state dict; one may be missing."""
+    if entry and (adapter := recorded_adapter(entry["kind"])):
+        return adapter
+    if saved is None or (entry and from_kind is None):
+        raise ConfigurationError(
+            f"The checkpoint holds the state of {(entry or {}).get('kind')}, which raygrad does not know. Add its kind "
+            "with raygrad.register_kind or, if its state means the same as a known kind's, name that with from_kind=."
+        )
+    return identify(saved, from_kind)
+
+
 def describe(optimizer: torch.optim.Optimizer, began_as: str, model: torch.nn.Module | None) -> dict[str, Any]:
     """One optimizer's entry in the record: strings and numbers, so that the checkpoint loads with weights_only."""
     names: dict[torch.Tensor, str] = (
         {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
     )
-    adapter = find_adapter(optimizer)
-    known = [*adapter.arguments(), "matrices"] if adapter else []
     return {
         "kind": kind_name(optimizer),
         "began_as": began_as,
-        "settings": [{name: group[name] for name in known if name in group} for group in optimizer.param_groups],
+        "settings": settings_of(optimizer),
         "names": [names.get(parameter) for parameter in parameters_of(optimizer)],
         "matrices": sorted(find_matrices(optimizer, model)),
     }
@@ -52,18 +71,32 @@ class Resumption:
     wanted: Adapter | None = None
     """The code's kind, if the state must be migrated to it once it is loaded."""
     settings: Sequence[Mapping[str, Any]] = ()
-    base_rates: Sequence[float] = ()
+    schedule: Sequence[Mapping[str, Any]] = ()
+    """The rate of each of the code's groups, and what its schedulers keep there."""
 
-    def target(self, on_plateau: bool) -> Target:
+    def continued(self, on_plateau: bool) -> Target:
         """The code's settings and base rates, at the place in the schedule that the loaded state has reached."""
         assert self.wanted is not None
         groups = self.loader.param_groups
         if on_plateau and "initial_lr" not in groups[0]:  # it does not record how far it has cut the rate
             return Target(self.wanted, groups=self.settings)
-        bases = [float(group.get("initial_lr", group["lr"])) for group in groups]
-        places = [rate / base if base else 0.0 for rate, base in zip(reference_rates(groups), bases, strict=True)]
-        rates = tuple(base * place for base, place in zip(self.base_rates, places, strict=True))
+        places = [
+            rate / _base(group) if _base(group) else 0.0
+            for rate, group in zip(reference_rates(groups), groups, strict=True)
+        ]
+        rates = tuple(_base(code) * place for code, place in zip(self.schedule, places, strict=True))
         return Target(self.wanted, lr=rates, groups=self.settings)
+
+    def restarted(self) -> Target:
+        """The code's settings and rates, with the checkpoint's schedule taken out of the loaded groups."""
+        assert self.wanted is not None
+        rates = reference_rates(self.schedule)
+        for group, rate in zip(self.loader.param_groups, rates, strict=True):
+            loaded = float(group["lr"])
+            for name in _schedule(group):
+                del group[name]
+            group["lr"] = loaded or rate
+        return Target(self.wanted, lr=tuple(rates), groups=self.settings)
 
 
 def resume(
@@ -74,20 +107,16 @@ def resume(
 ) -> Resumption:
     """`entry` is the checkpoint's record of this optimizer and `saved` its state dict; either may be missing."""
     own = find_adapter(built)
-    if entry is not None:
-        if entry["kind"] == kind_name(built):
-            return Resumption(built)
-        current, settings, code_changed = (
-            adapter_named(entry["kind"]),
-            entry["settings"],
-            entry["began_as"] != kind_name(built),
-        )
-    elif saved is None or (own is None and from_kind is None and _looks_like(built, saved)):
+    if entry and own is None and entry["kind"].endswith(f".{type(built).__qualname__}"):  # its module may have moved
         return Resumption(built)
-    else:
-        current, settings, code_changed = identify(saved, from_kind), saved["param_groups"], True
-        if current is own:
-            return Resumption(built)
+    if not entry and (saved is None or (own is None and from_kind is None and _looks_like(built, saved))):
+        return Resumption(built)
+    current = saved_kind(entry, saved, from_kind)
+    settings = saved["param_groups"] if saved else (entry or {})["settings"]
+    code_changed = not entry or entry["began_as"] != kind_name(built)
+    is_adamw_too = own is not None and own.name == "adam" and built.defaults.get("decoupled_weight_decay")
+    if current is own or (is_adamw_too and not entry and current.name == "adamw"):
+        return Resumption(built)
     if own is None:
         raise ConfigurationError(
             f"The checkpoint holds the state of {current.name}, and the code builds {type(built).__qualname__}, which "
@@ -109,8 +138,16 @@ def resume(
     loader = successor(built, current, groups)
     if not code_changed:
         return Resumption(loader)
-    bases = [float(group.get("initial_lr", group["lr"])) for group in built.param_groups]
-    return Resumption(loader, own, [_settings(own, group) for group in built.param_groups], bases)
+    settings = [_settings(own, group) for group in built.param_groups]
+    return Resumption(loader, own, settings, [_schedule(group) for group in built.param_groups])
+
+
+def _schedule(group: Mapping[str, Any]) -> dict[str, Any]:
+    return rescaled_rates(group, [1.0]) | {name: group[name] for name in CYCLE_KEYS if name in group}
+
+
+def _base(group: Mapping[str, Any]) -> float:
+    return float(group.get("initial_lr", group["lr"]))
 
 
 def _settings(adapter: Adapter, group: dict[str, Any]) -> dict[str, Any]:
@@ -120,8 +157,10 @@ def _settings(adapter: Adapter, group: dict[str, Any]) -> dict[str, Any]:
 
 def _looks_like(built: torch.optim.Optimizer, saved: Mapping[str, Any]) -> bool:
     """For a class that raygrad does not know: it has the saved settings, and so has the kind that they resemble."""
-    resembled = recognize(saved)
-    inherits = resembled is not None and isinstance(built, resembled.optimizer_class)
-    return built.defaults.keys() - {"differentiable"} <= saved["param_groups"][0].keys() and (
-        resembled is None or inherits
-    )
+    resembled, own = recognize(saved), built.defaults.keys() - {"differentiable"}
+    if not own <= saved["param_groups"][0].keys() or (resembled and not telling_settings(resembled) <= own):
+        return False
+    if resembled and not isinstance(built, resembled.optimizer_class):
+        name = type(built).__qualname__
+        logger.warning("The checkpoint's state is taken for %s's own, though it could be %s's.", name, resembled.name)
+    return True

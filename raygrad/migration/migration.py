@@ -10,10 +10,12 @@ import torch
 
 from raygrad.errors import MigrationError
 from raygrad.migration import schedulers as schedules
+from raygrad.migration.account import describe
 from raygrad.migration.calibration import Sums
-from raygrad.migration.groups import CYCLE_KEYS, find_matrices, parameters_of, target_groups
+from raygrad.migration.evidence import Evidence, gather_evidence
+from raygrad.migration.groups import find_matrices, parameters_of, target_groups
 from raygrad.migration.pieces import check_supported, is_dtensor, is_sharded, successor
-from raygrad.migration.rates import Evidence, Rates, choose_rates, gather_evidence
+from raygrad.migration.rates import choose_rates
 from raygrad.migration.registry import adapter_of, kind_name
 from raygrad.migration.report import MigrationReport, MigrationStatus
 from raygrad.migration.source import Source, Survey, merge_surveys
@@ -128,36 +130,12 @@ class Migration:
             changes = schedules.scheduler_changes(vars(scheduler), self.rates.factors, planned)
             schedules.check_rescales(scheduler, changes, old, planned)
             self._changes.append((vars(scheduler), changes))
-        if CYCLE_KEYS[0] in old[0] and CYCLE_KEYS[0] not in new[0]:
-            self.rates.notes.append("the scheduler no longer cycles the momentum")
-        self._report = self._describe(self.rates, planned)
-
-    def _describe(self, rates: Rates, planned: list[dict[str, Any]]) -> MigrationReport:
-        with_momentum = transferred = sum(facts.momentum for facts in self._known.values())
-        reset = 0
-        if self._transfer is not None:
-            transferred = sum(bool(each.momentum_factor) for each in self._transfer.treatments.values())
-            reset = sum(each.step_reset for each in self._transfer.treatments.values())
-        return MigrationReport(
-            params_migrated=len(self._known),
-            params_with_transferred_momentum=transferred,
-            params_with_reset_momentum=with_momentum - transferred,
-            steps_preserved=len(self._known) - reset,
-            steps_reset=reset,
-            from_kind=self._source_adapter.name,
-            to_kind=self.target.adapter.name,
-            step=self.step
-            if self.step is not None
-            else max((each.step for each in self._known.values() if each.step is not None), default=None),
-            lr_before=tuple(float(group["lr"]) for group in self.old.param_groups),
-            lr_after=tuple(float(group["lr"]) for group in planned),
-            lr_choice=rates.choice,
-            ranks=self.voters.size,
-            notes=tuple(rates.notes),
-        )
+        self._report = describe(self._source, self._known, self._transfer, old, planned, self.rates, self.step)
 
     def _timed(self, status: MigrationStatus) -> MigrationReport:
-        return dataclasses.replace(self._report, status=status, seconds=time.perf_counter() - self._began)
+        return dataclasses.replace(
+            self._report, status=status, ranks=self.voters.size, seconds=time.perf_counter() - self._began
+        )
 
 
 def aborted(

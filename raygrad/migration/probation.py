@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from raygrad.migration import schedulers as schedules
+from raygrad.migration.lineage import settings_of
 from raygrad.migration.migration import Migration
 from raygrad.migration.pieces import is_sharded, successor
 from raygrad.migration.registry import adapter_of
@@ -86,6 +87,7 @@ class Probation:
         # A sharded optimizer holds buffers beside its state, so it is let go and built again if need be.
         self._old = None if is_sharded(migration.old) else migration.old
         self._groups = [dict(group) for group in migration.old.param_groups]
+        self.settings = settings_of(migration.old)
         self._factors = migration.rates.factors
         self._schedulers = migration.schedulers
         self._cycles = [(each, vars(each).get("cycle_momentum")) for each in schedules.with_inner(self._schedulers)]
@@ -94,25 +96,32 @@ class Probation:
         """Restore the snapshot, and return the old optimizer, with its schedule moved on to the present."""
         new = optimizers[self._index]
         inverse = [1 / factor if factor else 0.0 for factor in self._factors]
+        # A group that was added in the meantime takes the first group's settings, with its own parameters.
+        first = {name: value for name, value in self._groups[0].items() if name not in ("matrices", "param_names")}
+        added = new.param_groups[len(self._groups) :]
+        own = [{name: group[name] for name in ("params", "param_names") if name in group} for group in added]
+        before, inverse = self._groups + [first | each for each in own], inverse + inverse[:1] * len(added)
         groups = [
             saved | schedules.rescaled_rates({name: current[name] for name in saved if name in current}, [back])
             if back
             else saved
-            for saved, current, back in zip(self._groups, new.param_groups, inverse, strict=True)
+            for saved, current, back in zip(before, new.param_groups, inverse, strict=True)
         ]
         new.state.clear()  # to make room
         old = self._old or successor(new, self._adapter, groups)
+        for group in groups[len(old.param_groups) :]:
+            old.add_param_group(group)
         for group, settings in zip(old.param_groups, groups, strict=True):
             group.update(settings)
         self._snapshot.restore([old if each is new else each for each in optimizers])
         for scheduler, cycled in self._cycles:
             fields = vars(scheduler) | ({"cycle_momentum": True} if cycled else {})
-            vars(scheduler).update(schedules.scheduler_changes(fields, inverse, groups))
+            vars(scheduler).update(
+                schedules.scheduler_changes(fields, inverse[: len(vars(scheduler).get("base_lrs", inverse))], groups)
+            )
         schedules.hand_over(self._schedulers, old)
         return old
 
 
-def rolled_back(report: MigrationReport, reason: str, step: int, old: torch.optim.Optimizer) -> MigrationReport:
-    rates = ", ".join(dict.fromkeys(f"{float(group['lr']):.3g}" for group in old.param_groups))
-    note = f"the weights and {report.from_kind} are back as they were at step {report.step}, with a rate of {rates}"
+def rolled_back(report: MigrationReport, reason: str, step: int, note: str) -> MigrationReport:
     return dataclasses.replace(report, status=MigrationStatus.ROLLED_BACK, reason=reason, step=step, notes=(note,))

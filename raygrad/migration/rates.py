@@ -6,23 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raygrad.errors import ConfigurationError
-from raygrad.migration.adapter import Adapter, Group, Response
-from raygrad.migration.calibration import Comparison, Sums, matched_factor, mean_gain
+from raygrad.migration.adapter import Adapter, Group
+from raygrad.migration.calibration import Comparison, matched_factor, mean_old_gain
+from raygrad.migration.evidence import Evidence, reference_rates
 from raygrad.migration.schedulers import rescaled_rates
 from raygrad.migration.target import Target
-from raygrad.migration.transfer import Transfer
 
 _FAR_ABOVE = 2.0
-_LONG_RUN = 100_000
-
-
-@dataclasses.dataclass
-class Evidence:
-    """The parameters that there is state to calibrate on. Those that Muon leaves to AdamW are kept apart."""
-
-    main: list[Comparison] = dataclasses.field(default_factory=list)
-    side: list[Comparison] = dataclasses.field(default_factory=list)
-    by_group: dict[int, list[Comparison]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass
@@ -33,39 +23,6 @@ class Rates:
     settings: list[dict[str, Any]]
     """What changes in each new group."""
     notes: list[str]
-
-
-def reference_rates(groups: Sequence[Group]) -> list[float]:
-    """The groups' rates, or their base rates while a schedule holds them all at 0."""
-    rates = [float(group["lr"]) for group in groups]
-    return rates if any(rates) else [float(group.get("initial_lr", 0.0)) for group in groups]
-
-
-def gather_evidence(groups: Sequence[Group], transfer: Transfer, sums: Mapping[int, Sums]) -> Evidence:
-    evidence, rates, source, target = Evidence(), reference_rates(groups), transfer.source, transfer.target.adapter
-    numbers = [number for number, group in enumerate(groups) for _ in group["params"]]
-    for index, totals in sums.items():
-        treatment, number = transfer.treatments[index], numbers[index]
-        (old, old_group), (new, new_group) = source.routes[index], transfer.routes[index]
-        facts = (source.shapes[index], totals.weight_rms)
-        was = old.response(old_group, treatment.old_step, *facts)
-        # A new rule may grow bolder by itself, as RAdam does. Its rate is still open, so no cap on that applies.
-        ages = [treatment.new_step] + [_LONG_RUN] * (source.adapter is not target)
-        now = max((new.response({**new_group, "lr": 0.0}, age, *facts) for age in ages), key=lambda each: each.gain)
-        comparison = Comparison(
-            rates[number],
-            totals,
-            was if old is source.adapter else _of_side_rule(was, groups[number]),
-            now if new is target else _of_side_rule(now, transfer.new.param_groups[number]),
-            guessed=not treatment.known.second_moment and source.adapter is not target,
-        )
-        (evidence.main if new is target else evidence.side).append(comparison)
-        evidence.by_group.setdefault(number, []).append(comparison)
-    return evidence
-
-
-def _of_side_rule(response: Response, group: Group) -> Response:
-    return dataclasses.replace(response, gain=response.gain * group["adamw_lr_ratio"])
 
 
 def choose_rates(
@@ -101,8 +58,11 @@ def _factors(
     if not first:
         raise ConfigurationError("Every group's rate is 0, so it has no scale to go by. Set a rate, then migrate.")
     if target.lr is None:
-        cautious = target.adapter.cautious_lr
-        return [cautious / first] * len(old), "a cautious default: there was no state or gradient to calibrate on"
+        # A warm-up may have only begun, and it is the schedule's peak that must be cautious.
+        peak = max(float(group.get(name, 0.0)) for group in old for name in ("lr", "initial_lr", "max_lr"))
+        return [target.adapter.cautious_lr / peak] * len(
+            old
+        ), "a cautious default: there was no state or gradient to calibrate on"
     if not isinstance(target.lr, Sequence):
         return [target.lr / first] * len(old), "given"
     if len(target.lr) != len(old) or any(given and not rate for given, rate in zip(target.lr, rates, strict=True)):
@@ -132,7 +92,7 @@ def _weight_decay(
     if was_decoupled and is_decoupled:
         return decay / factor
     if is_decoupled:
-        return decay * mean_gain([(each.sums, each.old) for each in comparisons]) / factor
+        return decay * mean_old_gain(comparisons) / factor
     # An adaptive rule would blow an L2 term up wherever the gradient is small, and wipe those weights out.
     if not comparisons or any(each.new.normalized for each in comparisons):
         return 0.0

@@ -56,6 +56,17 @@ def adapter_of(optimizer: torch.optim.Optimizer) -> Adapter:
 
 
 def kind_name(optimizer: torch.optim.Optimizer) -> str:
-    """Its kind, or its class's name if it is of none."""
+    """Its kind, or else its class's dotted name, so that somebody else's Muon is never taken for the built-in one."""
     adapter = find_adapter(optimizer)
-    return str(adapter.name) if adapter else rule_of(optimizer).__qualname__
+    return str(adapter.name) if adapter else _dotted(rule_of(optimizer))
+
+
+def recorded_adapter(name: str) -> Adapter | None:
+    """For a `kind_name`. A class that was unknown when it was recorded may have been registered since."""
+    if "." not in name:
+        return adapter_named(name)
+    return next((adapter for adapter in _ADAPTERS.values() if _dotted(adapter.optimizer_class) == name), None)
+
+
+def _dotted(rule: type) -> str:
+    return f"{rule.__module__}.{rule.__qualname__}"

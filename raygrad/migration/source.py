@@ -68,15 +68,19 @@ class Source:
     def survey(self) -> Survey:
         known, norms = {}, []
         for index in self.pieces:
-            (adapter, group), stepped = self.routes[index], self._is_stepped(index)
+            stepped = self._is_stepped(index)
             neutral = self._read(index, Place(self.shapes[index])) if stepped else NeutralState()
-            if stepped or (adapter.memory(group) is None and not adapter.keeps_second_moment):
+            if stepped or self.is_stateless(index):
                 gradient = self._opened(index)[1] if neutral.second_moment is None else None
                 known[index] = Known(
                     neutral.step, neutral.momentum is not None, neutral.second_moment is not None, gradient is not None
                 )
                 norms += [] if gradient is None else [torch.linalg.vector_norm(gradient, dtype=self.dtypes[index])]
         return Survey(known, sum(norm.item() for norm in norms))
+
+    def is_stateless(self, index: int) -> bool:
+        adapter, group = self.routes[index]
+        return adapter.memory(group) is None and not adapter.keeps_second_moment
 
     def sample(self, known: dict[int, Known]) -> None:
         """Fill `factors` with this rank's share."""

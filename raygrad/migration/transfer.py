@@ -66,7 +66,7 @@ class Transfer:
             self._staging = torch.empty(size, dtype=torch.uint8, device=device)
             self._pooled = torch.cat([self.source.empty(0), *self._samples()])
 
-    def fill(self, old_ranges: list[Ranges], new_ranges: list[Ranges]) -> dict[int, Sums]:
+    def fill(self, old_ranges: list[Ranges], new_ranges: list[Ranges]) -> dict[int, list[float]]:
         """Takes every rank's ranges. Returns this rank's share of the sums that the rate is calibrated on."""
         if self.peers:
             self._pool_samples()
@@ -81,6 +81,9 @@ class Transfer:
             if index in self._factors:
                 store(self.new, self.pieces[index], self._summaries(index))
         return self._finish()
+
+    def counts_steps(self, index: int) -> bool:
+        return "step" in self._written(index)
 
     def _treatment(self, index: int, known: Known) -> Treatment:
         (old, old_group), (new, new_group) = self.source.routes[index], self.routes[index]
@@ -146,8 +149,10 @@ class Transfer:
         neutral, piece = self.source.neutral(index, place, self.treatments[index].known), self.source.pieces[index]
         relative = self.source.routes[index][0].relative or self.routes[index][0].relative
         weights = take(piece.weights, place.start - piece.start, place.count if relative else 0)
-        assert neutral.second_moment is not None
-        self._sums[index].append(Sums.terms(neutral.second_moment, weights.to(self.source.dtypes[index])))
+        (old, old_group), (new, new_group) = self.source.routes[index], self.routes[index]
+        was = old.response(old_group, self.treatments[index].old_step, place.shape, 1.0)
+        now = new.response(new_group, self.treatments[index].new_step, place.shape, 1.0)
+        self._sums[index].append(Sums.terms(neutral, was, now, weights.to(self.source.dtypes[index])))
         return neutral
 
     def _write(self, index: int, place: Place, neutral: NeutralState) -> None:
@@ -168,7 +173,7 @@ class Transfer:
         if neutral.momentum is not None and factor:
             momentum = neutral.momentum if factor == 1 else neutral.momentum * factor
         second_moment = nothing if neutral.second_moment is None else neutral.second_moment
-        neutral = NeutralState(momentum, second_moment, treatment.new_step, self._factors.get(index))
+        neutral = NeutralState(momentum, second_moment, treatment.new_step, self._factors.get(index), neutral.peak)
         return adapter.write(neutral, group, place)
 
     def _summaries(self, index: int) -> State:
@@ -180,7 +185,7 @@ class Transfer:
             if key in adapter.summary_keys
         }
 
-    def _finish(self) -> dict[int, Sums]:
+    def _finish(self) -> dict[int, list[float]]:
         sums = {index: torch.stack(terms).cpu().double().sum(0) for index, terms in self._sums.items()}
         checks = {index: torch.stack(values).cpu() for index, values in self._checks.items()}
         if bad := sorted({index for index, values in (*sums.items(), *checks.items()) if not values.isfinite().all()}):
@@ -188,7 +193,7 @@ class Transfer:
                 f"the state of {len(bad)} parameter{'s' * (len(bad) > 1)} is not finite, first number {bad[0]}, "
                 f"of shape {list(self.source.shapes[bad[0]])}. Resume from an earlier checkpoint."
             )
-        return {index: Sums(self.source.pieces[index].weights.numel(), *row.tolist()) for index, row in sums.items()}
+        return {index: row.tolist() for index, row in sums.items()}
 
 
 def _holders(ranges: list[Ranges], index: int) -> dict[int, tuple[int, int]]:

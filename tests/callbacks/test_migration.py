@@ -250,8 +250,9 @@ def test_probation_restores_all_ranks_while_the_schedule_goes_on(ranks, tmp_path
 def test_a_sound_migration_passes_its_probation(tmp_path):
     module, callback = Module(), OptimizerMigration({8: "lion", 10: "sgd"}, probation=5)
     fit(tmp_path, module, callback, steps=20)
-    assert [(each.status, each.step) for each in callback.reports] == [("committed", 8), ("committed", 13)]
-    assert_same(toy.weights_of(module.net), by_hand({8: "lion", 13: "sgd"}, 20))
+    assert [(each.status, each.step) for each in callback.reports] == [("committed", 8), ("committed", 10)]
+    assert "ends the probation" in str(callback.reports[1])
+    assert_same(toy.weights_of(module.net), by_hand({8: "lion", 10: "sgd"}, 20))
 
 
 class Overflowing(Module):
@@ -291,3 +292,64 @@ def test_manual_optimization_migrates_each_optimizer_at_its_own_boundary(tmp_pat
     module = TwoOptimizers()
     fit(tmp_path, module, OptimizerMigration({2: ["lion", {"to": "sgd", "optimizer": 1}]}), steps=7)
     assert module.kinds == [("adamw", "adam")] * 2 + [("lion", "adam")] * 2 + [("lion", "sgd")] * 2
+
+
+class Manual(Module):
+    automatic_optimization = False
+
+    def training_step(self, _, batch_idx):
+        self.manual_backward(self.net(batch(self.global_step)))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+        self.own_scheduler.step()
+
+    def configure_optimizers(self):
+        optimizer = build(self.net, "sgd", momentum=0)
+        self.own_scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        return optimizer
+
+
+def test_a_gradient_that_the_module_zeroes_is_watched_and_its_own_scheduler_follows(tmp_path):
+    trainer = fit(tmp_path, Manual(), callback := OptimizerMigration({2: "adamw"}), steps=5)
+    (report,) = callback.reports
+    assert (report.step, report.watched_steps) == (3, 1) and "calibrated" in report.lr_choice
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(report.lr_after[0] / 4)
+
+
+class HandSet(Module):
+    def on_train_batch_start(self, *_):
+        self.trainer.optimizers[0].param_groups[0]["lr"] = 5e-3
+
+
+def test_a_rate_that_is_set_by_hand_is_warned_of(tmp_path):
+    with toy.said() as messages:
+        fit(tmp_path, HandSet(scheduler=None), OptimizerMigration({2: "lion"}), steps=5)
+    assert sum("must now multiply them by 0.222" in message for message in messages) == 1
+
+
+def test_a_fused_target_that_lightning_could_not_clip_is_refused(tmp_path):
+    callback = OptimizerMigration({1: {"to": "sgd", "fused": True}})
+    fit(tmp_path, Module(), callback, steps=3, precision="bf16-mixed", gradient_clip_val=1.0)
+    assert "Leave `fused` out" in callback.reports[0].reason
+
+
+class Unfreezing(L.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.net.embed)
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 2:
+            self.unfreeze_and_add_param_group(module.net.embed, optimizer)
+
+
+def partly_frozen(sharded=False):
+    kind = raygrad.DistributedAdamW if sharded else torch.optim.AdamW
+    return Module(lambda net: kind([each for each in net.parameters() if each.requires_grad]), None)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_group_that_is_added_on_probation_survives_the_rollback(tmp_path, sharded):
+    callback = OptimizerMigration({7: {"to": "lion", "lr": 30.0}}, probation=9)
+    trainer = fit(tmp_path, partly_frozen(sharded), callback, Unfreezing(), steps=16)
+    assert callback.reports[1].status == "rolled back" and callback.reports[1].step > 8
+    assert [group["lr"] for group in trainer.optimizers[0].param_groups] == pytest.approx([1e-3, 1e-4])

@@ -6,12 +6,13 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.optim import lr_scheduler as lrs
 
 import raygrad
 from raygrad import ConfigurationError, OptimizerMigration
 from tests.callbacks import toy
-from tests.callbacks.test_migration import Module, Validated, fit
-from tests.migration.toys import PARAMETERS, assert_same, build
+from tests.callbacks.test_migration import Module, Unfreezing, Validated, fit, partly_frozen
+from tests.migration.toys import PARAMETERS, assert_same, batch, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SCHEDULE = {2: "muon", 4: "lion", 10: "radam"}
@@ -76,6 +77,88 @@ def test_the_checkpoints_kind_wins_unless_the_code_has_changed(tmp_path, code, r
     module, callback = Module(code), OptimizerMigration({2: "lion"})
     fit(tmp_path, module, callback, ckpt_path=tmp_path / "step=4.ckpt", steps=6)
     assert (module.kinds, len(callback.reports)) == ([runs] * 2, migrations)
+
+
+def test_a_scheduler_that_comes_with_the_new_class_keeps_the_codes_scale(tmp_path):
+    saving_fit(tmp_path, Module("sgd", None), steps=4)
+    module = Module("adamw", lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1), lr=2e-3)
+    trainer = fit(tmp_path, module, OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt", steps=6)
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(2e-3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (lambda each: lrs.OneCycleLR(each, 0.01, 20), lambda each: lrs.CosineAnnealingLR(each, 10**6)),
+        (lambda each: lrs.LinearLR(each, 1.0, 0.0, 4), None),
+    ],
+)
+def test_a_schedule_that_changes_with_the_class_is_the_codes_own(tmp_path, old, new):
+    saving_fit(tmp_path, Module("adamw", old), steps=4)
+    trainer = fit(tmp_path, Module("sgd", new, lr=0.01), OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt")
+    group = trainer.optimizers[0].param_groups[0]
+    assert (group["lr"], group["momentum"]) == (pytest.approx(0.01), 0.9) and "max_lr" not in group
+
+
+def test_a_probation_goes_on_after_a_resume(tmp_path):
+    schedule = {8: {"to": "lion", "lr": 30.0, "probation": 6}}
+    saving_fit(tmp_path, whole := Module(), first := OptimizerMigration(schedule), steps=16)
+    module, callback = Module(), OptimizerMigration(schedule)
+    trainer = fit(tmp_path, module, callback, ckpt_path=tmp_path / "step=8.ckpt", steps=16)
+    assert [(each.status, each.step) for each in callback.reports] == [
+        (each.status, each.step) for each in first.reports
+    ]
+    assert module.kinds == whole.kinds[8:] and module.kinds[-1] == "adamw"
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(
+        whole.trainer.optimizers[0].param_groups[0]["lr"]
+    )
+    assert module.net(batch(99)) < 1.2 * whole.net(batch(99))
+
+
+def test_groups_that_a_finetuning_callback_added_are_resumed(tmp_path):
+    saving_fit(tmp_path, whole := partly_frozen(), OptimizerMigration({2: "lion"}), Unfreezing(), steps=16)
+    module = partly_frozen()
+    fit(tmp_path, module, OptimizerMigration(), Unfreezing(), ckpt_path=tmp_path / "step=12.ckpt", steps=16)
+    assert module.kinds == whole.kinds[12:] and len(module.trainer.optimizers[0].param_groups) == 2
+
+
+class Lion(raygrad.Lion):
+    """Somebody else's, of the same name."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def test_a_foreign_class_is_not_taken_for_the_kind_of_its_name(tmp_path):
+    def foreign():
+        return Module(lambda net: Lion(net.parameters()))
+
+    saving_fit(tmp_path / "unseen", foreign(), steps=4)
+    saving_fit(tmp_path, foreign(), OptimizerMigration(), ckpt_path=tmp_path / "unseen/step=4.ckpt", steps=8)
+    with pytest.raises(ConfigurationError, match=r"test_migration_resume\.Lion, which raygrad does not know"):
+        raygrad.convert(tmp_path / "step=8.ckpt", "adamw")
+    assert raygrad.convert(tmp_path / "step=8.ckpt", "adamw", from_kind="lion")[1].params_migrated == PARAMETERS
+
+
+def test_an_epoch_that_max_steps_cut_short_does_not_cost_the_next_its_entry(tmp_path):
+    fit(tmp_path, Module(), OptimizerMigration({"epoch 2": "sgd"}), steps=6).save_checkpoint(
+        path := tmp_path / "a.ckpt"
+    )
+    fit(tmp_path, Module(), callback := OptimizerMigration({"epoch 2": "sgd"}), ckpt_path=path)
+    assert [each.to_kind for each in callback.reports] == ["sgd"]
+
+
+def test_an_epochs_entry_is_past_in_the_middle_of_that_epoch(tmp_path):
+    fit(
+        tmp_path,
+        Module(),
+        ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6),
+        enable_checkpointing=True,
+        steps=7,
+    )
+    path = tmp_path / "step=6.ckpt"
+    fit(tmp_path, Module(), callback := OptimizerMigration({"epoch 1": "lion", "epoch 2": "sgd"}), ckpt_path=path)
+    assert [(each.to_kind, each.step) for each in callback.reports] == [("sgd", 8)]
 
 
 def test_a_checkpoint_whose_kind_cannot_be_told_needs_from_kind(tmp_path):
@@ -149,3 +232,16 @@ def test_fsdp2_migrates_and_resumes(ranks, tmp_path, distributed):
     )
     changed, _ = ranks(2).run(under_fsdp, tmp_path, "sgd", tmp_path / "step=4.ckpt", distributed)[0]
     assert changed == ["sgd"] * 2 + ["rmsprop"] * 2
+
+
+def unseen_folder(root):
+    saving_fit(root, FullySharded("adamw"), strategy=ModelParallelStrategy(2, 1), steps=4)
+    module, callback = FullySharded("lion"), OptimizerMigration()
+    trainer = fit(root, module, callback, strategy=ModelParallelStrategy(2, 1), ckpt_path=root / "step=4.ckpt", steps=6)
+    return callback.reports, trainer.optimizers[0].param_groups[0]["betas"]
+
+
+def test_a_folder_of_shards_that_raygrad_never_saw_is_migrated(ranks, tmp_path):
+    ((report,), betas), _ = ranks(2).run(unseen_folder, tmp_path)
+    assert (report.from_kind, report.to_kind, report.params_migrated) == ("adamw", "lion", PARAMETERS)
+    assert betas == (0.9, 0.99)

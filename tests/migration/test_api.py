@@ -85,6 +85,54 @@ def test_a_reset_count_does_not_inflate_the_next_steps(target):
     assert max(step_size(model, new, step) for step in range(31, 36)) < 2 * usual
 
 
+@pytest.mark.parametrize("target", ["adamw", "lion", "sgd", "rmsprop"])
+@pytest.mark.parametrize(
+    ("source", "arguments"),
+    [
+        ("rmsprop", {"eps": 1.0, "momentum": 0.9}),
+        ("rmsprop", {"eps": 0.1}),
+        ("adam", {"eps": 0.1}),
+        ("adamax", {"eps": 0.3}),
+        ("adagrad", {"initial_accumulator_value": 1.0}),
+    ],
+)
+def test_a_source_that_its_eps_holds_back_is_not_let_loose(source, arguments, target):
+    model, old = trained(source, 60, **arguments)
+    usual = max(step_size(model, old, step) for step in range(60, 65))
+    new, _ = migrate(old, target)
+    assert 0.05 * usual < max(step_size(model, new, step) for step in range(65, 70)) < 2 * usual
+
+
+def test_amsgrads_peak_carries_over_or_else_lowers_the_rate():
+    model, old = trained("adam", amsgrad=True)
+    for state in old.state.values():
+        state["max_exp_avg_sq"] = 16 * state["exp_avg_sq"]
+    new, report = migrate(old, "adamw")
+    torch.testing.assert_close(*(each.state[model.scale]["max_exp_avg_sq"] for each in (new, old)))
+    assert report.lr_after == report.lr_before
+    assert migrate(old, "adamw", amsgrad=False)[1].lr_after[0] == pytest.approx(report.lr_before[0] / 4)
+
+
+@pytest.mark.parametrize(("target", "peak"), [("adam", 3e-4), ("lion", 6.66e-5), ("sgd", 1e-3)])
+def test_before_the_first_step_of_a_warm_up_it_is_the_peak_that_counts(target, peak):
+    old = torch.optim.AdamW(Net().parameters(), lr=3e-4)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(old, lambda step: min(1, (step + 1) / 2000))
+    migrate(old, target)
+    assert scheduler.base_lrs == pytest.approx([peak])
+
+
+def test_the_report_tells_of_adafactors_cap_and_of_muons_share():
+    model, old = trained("adamw")
+    assert "caps the rate at 0.277" in str(migrate(old, "adafactor", lr=0.5)[1])
+    assert "Muon takes 1 of 9 parameters" in str(migrate(old, "muon", model=model)[1])
+    with pytest.raises(ConfigurationError, match="has none"):
+        migrate(torch.optim.AdamW(model.mix.parameters()), "muon")
+
+
+def test_a_kind_with_no_count_has_none_to_reset():
+    assert migrate(trained("sgd")[1], "lion", reset_step=True)[1].steps_preserved == PARAMETERS
+
+
 def test_a_row_that_the_last_batch_missed_takes_no_huge_step():
     model, old = trained("sgd")
     model.hidden.weight.grad[3] = 0
@@ -166,6 +214,7 @@ def test_a_stateless_source_goes_by_its_gradient_or_else_takes_a_cautious_rate()
     old.zero_grad(set_to_none=False)
     new, report = migrate(old, "adamw")
     assert "cautious" in report.lr_choice and report.lr_after[0] == pytest.approx(1e-4) and not new.state
+    assert report.params_migrated == PARAMETERS
 
 
 @pytest.mark.parametrize("arguments", [{"momentum": 0.9, "centered": True}, {"momentum": 0.5}])

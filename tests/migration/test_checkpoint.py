@@ -65,6 +65,22 @@ def test_a_converted_file_is_what_a_live_migration_would_have_saved(tmp_path, so
     assert path.read_bytes() == original and written.name == f"run-{target}.pt"
 
 
+def test_what_the_file_cannot_rescale_is_noted(tmp_path):
+    parts = saved_run(path := tmp_path / "run.pt", "adamw", own_schedule={"peak": 1e-3, "last_epoch": 6})
+    (note,) = [note for note in raygrad.convert(path, "lion")[1].notes if "scheduler" in note]
+    assert "peak is a rate, multiply it by 0.2" in note
+    torch.save(parts["optimizer"].state_dict(), path := tmp_path / "optimizer.pt")
+    assert "not in this file: multiply its rates by 0.2" in str(raygrad.convert(path, "lion")[1])
+
+
+def test_a_frozen_parameter_gets_no_state(tmp_path):
+    model = Net()
+    model.embed.requires_grad_(False)
+    train(model, optimizer := build(model, "adamw"), range(2))
+    torch.save(optimizer.state_dict(), path := tmp_path / "optimizer.pt")
+    assert len(torch.load(raygrad.convert(path, "adagrad")[0])["state"]) == PARAMETERS - 1
+
+
 def test_the_command_writes_a_new_file_and_never_overwrites(tmp_path, capsys):
     saved_run(path := tmp_path / "my run.pt", "adamw", arguments=argparse.Namespace())
     command = ["convert", str(path), "--to", "Lion", "--lr", "3e-4", "--options.betas=[0.95, 0.98]"]

@@ -38,7 +38,7 @@ def expected_moments(kind, gradients):
         return None, sum(squares) / STEPS
     if kind == "adamax":
         peaks = [0.999**age * (each.abs() + 1e-8) for age, each in enumerate(reversed(gradients))]
-        return momentum, (torch.stack(peaks).amax(0) / PEAK) ** 2
+        return momentum, ((torch.stack(peaks).amax(0) - 1e-8) / PEAK) ** 2
     if kind == "adafactor":
         level = torch.zeros_like(squares[0])
         for step, square in enumerate(squares, 1):
@@ -56,7 +56,7 @@ def expected_state(kind, momentum, second, step):
         "muon": {"momentum_buffer": momentum},
         "rmsprop": {"square_avg": second},
         "adagrad": {"sum": second * step},
-        "adamax": {"exp_avg": adam["exp_avg"], "exp_inf": second.sqrt() * PEAK},
+        "adamax": {"exp_avg": adam["exp_avg"], "exp_inf": second.sqrt() * PEAK + 1e-8},
         "adafactor": {"row_var": second.mean(1, keepdim=True), "col_var": second.mean(0, keepdim=True)},
     }.get(kind, adam)
 

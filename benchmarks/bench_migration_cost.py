@@ -1,0 +1,138 @@
+"""What a migration costs on GPT-2 124M: the pause, beside a training step and a restart, and the extra memory."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+import raygrad
+from benchmarks.common import hardware, print_table
+from raygrad.migration.registry import adapter_named
+from raygrad.optim.handover import shard_in_place
+
+PAIRS = ("adamw:lion", "adamw:sgd", "adamw:nadam", "adamw:adafactor", "adamw:muon", "sgd:adamw")
+TOKENS = 256
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class GPT2(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = torch.nn.Embedding(50257, 768), torch.nn.Embedding(1024, 768)
+        layers = (torch.nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True) for _ in range(12))
+        self.blocks, self.head = torch.nn.Sequential(*layers), torch.nn.Linear(768, 50257, bias=False)
+        self.head.weight = self.tokens.weight
+
+    def forward(self, tokens):
+        hidden = self.blocks(self.tokens(tokens) + self.positions.weight[: tokens.shape[1]])
+        return torch.nn.functional.cross_entropy(self.head(hidden)[0], tokens[0].roll(-1))
+
+
+def seconds(function):
+    if dist.is_initialized():
+        dist.barrier()
+    start = time.perf_counter()
+    function()
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def peak_bytes(function):
+    """The most that torch's allocator holds during the call, beyond what it held before."""
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return function(), torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        result = function()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
+    return result, changes.cumsum(0).max().item()
+
+
+def restart(model, optimizer):
+    """Save, start Python, import torch and Lightning, build the model and load: no cluster, data or warm-up."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save((model.state_dict(), optimizer.state_dict()), file := Path(folder, "run.pt"))
+        subprocess.run([sys.executable, "-m", __spec__.name, "--load", file], check=True)
+
+
+def load(file):
+    import lightning  # noqa: F401
+
+    model = GPT2().to(DEVICE)
+    weights, state = torch.load(file)
+    model.load_state_dict(weights)
+    torch.optim.AdamW(model.parameters()).load_state_dict(state)
+    os._exit(0)  # a restarted run would go on, and not tear down
+
+
+def measure(pairs, sharded):
+    torch.manual_seed(0)
+    model, tokens, optimizers, rows = GPT2().to(DEVICE), torch.randint(50257, (1, TOKENS), device=DEVICE), {}, []
+
+    def step(optimizer):
+        optimizer.zero_grad()
+        model(tokens).backward()
+        optimizer.step()
+
+    for source in dict.fromkeys(("adamw", *(pair.split(":")[0] for pair in pairs))):
+        adapter = adapter_named(source)
+        optimizer = adapter.optimizer_class(model.parameters(), lr=1e-5, fused=True, **adapter.defaults)
+        step(optimizers.setdefault(source, shard_in_place(optimizer) if sharded else optimizer))
+    one_step = min(seconds(lambda: step(optimizers["adamw"])) for _ in range(2))
+    restarting = float("nan") if sharded else seconds(lambda: restart(model, optimizers["adamw"]))
+    for pair in pairs:
+        source, target = pair.split(":")
+
+        def switch(source=source, target=target):
+            return raygrad.migrate(optimizers[source], target, model=model)[0]
+
+        pause = statistics.median(seconds(switch) for _ in range(3))
+        new, peak = peak_bytes(switch)
+        state = sum(value.nbytes for entry in new.state.values() for value in entry.values())
+        del new
+        rows.append(
+            [f"{source} to {target}", pause, pause / one_step, restarting / pause, state / 1e6, (peak - state) / 1e6]
+        )
+    header = ["Switch", "Pause, s", "In steps", "Restart over pause", "New state, MB", "Peak beyond it, MB"]
+    if not sharded or dist.get_rank() == 0:
+        print(hardware())
+        print_table(
+            f"A step on {TOKENS} tokens: {one_step:.2f} s. Save, restart and load: {restarting:.1f} s.", header, rows
+        )
+
+
+def on_rank(rank, ranks, folder, pairs):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    measure(pairs, sharded=True)
+    dist.destroy_process_group()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pairs", nargs="*", default=PAIRS)
+    parser.add_argument("--ranks", type=int, default=1, help="above 1, the optimizers are sharded over gloo")
+    parser.add_argument("--load", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.load:
+        load(arguments.load)
+    elif arguments.ranks == 1:
+        measure(arguments.pairs, sharded=False)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            torch.multiprocessing.spawn(on_rank, (arguments.ranks, folder, arguments.pairs), arguments.ranks)
+
+
+if __name__ == "__main__":
+    main()
