@@ -35,7 +35,7 @@ DDP, ZERO, FSDP = "DDP + fused AdamW", "DDP + fused ZeroRedundancyOptimizer", "F
 
 # Title, shapes, rounds, candidates.
 CASES = {
-    "loopback": ("Loopback", GPT, 15, [OURS, OURS_BF16, OURS_LOOP, OURS_DDP, DDP, ZERO, FSDP]),
+    "loopback": ("Loopback", GPT, 41, [OURS, OURS_BF16, OURS_LOOP, OURS_DDP, DDP, ZERO, FSDP]),
     "link": ("1 Gbit/s link", GPT, 5, [OURS, OURS_BF16, DDP, ZERO]),
     "small": ("Loopback, 2,000 tensors of 1,000 elements", [(1000,)] * 2000, 15, [OURS, OURS_LOOP, OURS_DDP, DDP]),
 }

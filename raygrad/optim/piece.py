@@ -61,5 +61,9 @@ class Piece:
 
     def refresh_master(self) -> None:
         """Take in the weights that no longer are the master's rounding: they were edited from outside."""
-        if self.master is not None:
-            torch.where(self.master.to(self.weights.dtype) == self.weights, self.master, self.weights, out=self.master)
+        if self.master is None:
+            return
+        rounded, weights = self.master.to(self.weights.dtype), self.weights
+        # On the CPU, looking first costs a fraction of `where`. On a GPU it would wait.
+        if not (weights.is_cpu and (rounded.view(torch.int16).numpy() == weights.view(torch.int16).numpy()).all()):
+            torch.where(rounded == weights, self.master, weights, out=self.master)
