@@ -39,7 +39,7 @@ class Resumer:
     def before_state_is_loaded(self, trainer: Trainer) -> None:
         self._built_kinds = [kind_name(optimizer) for optimizer in trainer.optimizers]
         if self._checkpoint is not None:
-            for callback in trainer.callbacks:
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
                 if is_a(
                     callback, "BaseFinetuning"
                 ):  # it restores the groups that it added, the first time it is called

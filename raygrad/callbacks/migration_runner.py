@@ -80,9 +80,7 @@ class Runner:
         """None if it must wait for a gradient. With a `target` of the caller's it neither waits nor is on probation."""
         trainer, steps, model = self._trainer, self._trainer.global_step, self._trainer.lightning_module
         try:
-            self._voters.vote(
-                "reading the request", lambda: (check_optimizer_index(trainer, order), parse_order(order))[0]
-            )
+            self._voters.vote("reading the request", lambda: self._check(order))
             parsed, probation = (target, 0) if target else parse_order(order, self._probation)
             old = trainer.optimizers[order.optimizer]
             schedulers = schedulers_of(trainer, old) if schedulers is None else schedulers
@@ -160,6 +158,10 @@ class Runner:
         self.readings.forget()  # the failed steps must not widen the next band
         self._unscheduled.pop(index, None)
         self.finish(order, rolled_back(report, reason, trainer.global_step, note))
+
+    def _check(self, order: MigrationOrder) -> None:
+        check_optimizer_index(self._trainer, order)
+        parse_order(order)
 
     def _kept(self, take: Callable[[], Any]) -> Any:
         kept: list[Any] = []

@@ -64,7 +64,7 @@ class Muon(torch.optim.Optimizer):
             self._step_others([parameter for parameter, muon in routes if not muon], adamw_settings(group))
         return loss
 
-    def _step_matrices(self, matrices: list[torch.Tensor], group: dict[str, Any]) -> None:
+    def _step_matrices(self, matrices: list[Any], group: dict[str, Any]) -> None:
         gradients, momenta = [matrix.grad for matrix in matrices], self._buffers(matrices, "momentum_buffer")
         functional_muon(matrices, gradients, momenta, has_complex=False, **{key: group[key] for key in _MUON_KEYS})
 
@@ -110,7 +110,9 @@ def adamw_settings(group: dict[str, Any]) -> dict[str, Any]:
 def hidden_matrices(model: torch.nn.Module, parameters: Sequence[torch.Tensor] | None = None) -> list[bool]:
     """For each of `parameters` (all of the model's by default), whether it is a matrix but no embedding or head."""
     layers = [layer for layer in model.modules() if any(own.ndim >= 2 for own in layer.parameters(recurse=False))]
-    outer = [layer for layer in layers if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)]
+    outer: list[torch.nn.Module] = [
+        layer for layer in layers if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    ]
     if len(layers) > 1:
         outer.append(layers[-1])
     excluded = {parameter for layer in outer for parameter in layer.parameters(recurse=False)}
