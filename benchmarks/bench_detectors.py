@@ -74,7 +74,7 @@ def report(runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[11])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[12])
     parser.add_argument("--steps", type=int, default=2000)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

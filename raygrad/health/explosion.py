@@ -41,6 +41,9 @@ def find_explosion(figures: StepFigures, verdict: Verdict) -> Finding | None:
     if world_size > 1 and len(involved) == world_size:
         advice = "Look at the rate and the last updates."
         return Finding("explosion", "exploding gradient on every rank", None, parameter, f"{detail}. {advice}")
+    own = np.nan_to_num(verdict.norms[1:, column])
+    if row == 0 and own.max() > 2 * (own.sum() - own.max()):
+        involved = [int(own.argmax())]  # its own series is too noisy to tell, but it outweighs all the others
     if row == 0 and len(involved) != 1:
         return Finding("explosion", "exploding averaged gradient", None, parameter, f"{detail}.")
     rank = int(row) - 1 if row else involved[0]

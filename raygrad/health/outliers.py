@@ -6,26 +6,29 @@ from raygrad.health.alert import Finding
 from raygrad.health.peers import median, typical_of_others
 from raygrad.stats.record import Floats
 
-# A rank is compared with the others on these columns, as logarithms: each parameter's share of the gradient's norm,
-# which is free of how hard the batch was; the whole norm; and the loss.
-_WHOLE, _LOSS = -2, -1
+# A rank is compared with the others on these columns, as logarithms: each parameter's share of the gradient's norm; the
+# whole norm; what of that the loss does not explain; and the loss. The first and third ignore how hard a batch was.
+_WHOLE, _UNEXPLAINED, _LOSS = -3, -2, -1
+_SUBJECTS = {_WHOLE: "Their norm", _UNEXPLAINED: "Their norm, for its loss,", _LOSS: "Its loss"}
 _WINDOW = 18
 _WARM_UP = 8
-# The mean gap over the window must be this large, and this many standard errors, for a parameter and for the other two.
-_LEAST_GAP = np.log([1.5, 1.25, 1.1])
-_STANDARD_ERRORS = np.array([8.0, 5.1, 6.0])
+# The mean gap over the window must be this large, and this many standard errors: for a parameter, then for the others.
+_LEAST_GAP = np.log([1.5, 1.25, 1.25, 1.1])
+_STANDARD_ERRORS = np.array([8.0, 5.5, 5.5, 6.0])
 _CAP = 2.5  # one step counts for at most this many thresholds, so that an alert takes at least eight
 
 
 class Outliers:
     def __init__(self, world_size: int, parameters: int) -> None:
-        shape, kinds = (world_size, parameters + 2), [0] * parameters + [1, 2]
+        shape, kinds = (world_size, parameters + 3), [0] * parameters + [1, 2, 3]
         self._least = _LEAST_GAP[kinds]
         # Among more ranks, some rank strays further by chance.
         self._errors = np.sqrt(_STANDARD_ERRORS[kinds] ** 2 + 2 * np.log(max(1, world_size / 4)))
         self._steps = 0
         self._last = np.full(shape, np.nan)
-        self._noise = np.zeros(shape[1])  # the standard deviation of one step's deviation
+        # The standard deviation of one step's deviation, by a long and a short memory: early on it grows fast.
+        self._noises = np.zeros((2, shape[1]))
+        self._moments = np.zeros(2)  # of the changes between steps: loss times norm, and loss squared
         self._window = np.zeros((_WINDOW, *shape))
         self._total = np.zeros(shape)
         self._levels = np.full((3 * _WINDOW, *shape), np.nan) if world_size == 2 else None
@@ -33,9 +36,11 @@ class Outliers:
 
     def check(self, norms: Floats, losses: Floats) -> Finding | None:
         """`norms` is [ranks, parameters + 1], with the whole model last."""
-        values = np.column_stack([norms, losses])
+        values = np.column_stack([norms, norms[:, -1], losses])
         levels = np.log(values, out=np.full(values.shape, np.nan), where=(values > 0) & (values < np.inf))
         levels[:, :_WHOLE] -= median((levels[:, :_WHOLE] - median(levels[:, :_WHOLE])).T).T
+        slope = np.clip(self._moments[0] / self._moments[1], 0, 1) if self._moments[1] else 0
+        levels[:, _UNEXPLAINED] -= slope * levels[:, _LOSS]
         deviation = levels - median(levels)
         if np.isnan(deviation).all():
             return None
@@ -45,7 +50,7 @@ class Outliers:
 
         # Two ranks lie to either side of their median, so their gap is twice the deviation.
         spread = 2 if len(levels) == 2 else 1
-        error = spread * self._noise / np.sqrt(_WINDOW) * (1 + _WARM_UP / 2 / self._steps)
+        error = spread * self._noises.max(axis=0) / np.sqrt(_WINDOW) * (1 + _WARM_UP / 2 / self._steps)
         threshold = np.maximum(self._least, self._errors * error)
         reach = _CAP * threshold / spread
         slot = self._window[self._steps % _WINDOW]
@@ -67,12 +72,15 @@ class Outliers:
 
     def _learn_noise(self, deviation: Floats) -> None:
         # From the change between steps, which a lasting gap does not widen.
-        change = np.minimum(np.abs(deviation - self._last), np.maximum(0.5, 4 * self._noise))
+        reach = np.maximum(0.5, 4 * self._noises[0])
+        change = np.clip(deviation - self._last, -reach, reach)
         known, self._last = ~np.isnan(change), deviation
+        change[~known] = 0
         self._steps += 1
-        mean = np.where(known, change, 0).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
-        weight = max(1 / max(1, self._steps - 1), 0.02) * known.any(axis=0)
-        self._noise += weight * (mean * np.sqrt(np.pi) / 2 - self._noise)
+        mean = np.abs(change).sum(axis=0) / np.maximum(known.sum(axis=0), 1)
+        weights = np.maximum(1 / max(1, self._steps - 1), [[0.02], [0.1]]) * known.any(axis=0)
+        self._noises += weights * (mean * np.sqrt(np.pi) / 2 - self._noises)
+        self._moments += 0.02 * (change[:, _LOSS] @ change[:, [_WHOLE, _LOSS]] - self._moments)
 
     def _describe(self, rank: int, score: Floats, gap: Floats) -> Finding:
         strength = np.abs(score)
@@ -91,13 +99,7 @@ class Outliers:
             if moved.argmax() != rank:
                 rank, score = 1 - rank, -score
             advice = f"It is the one that left its own past level. {advice}"
-        subject = (
-            "Its loss"
-            if column == len(score) + _LOSS
-            else "Their norm"
-            if column == len(score) + _WHOLE
-            else "A parameter's share of their norm"
-        )
+        subject = _SUBJECTS.get(column - len(score), "A parameter's share of their norm")
         detail = f"{subject} stays {'above' if score[column] > 0 else 'below'} the others'"
         detail += f", now {np.exp(gap[rank, column]):.3g} times theirs" if np.isfinite(gap[rank, column]) else ""
         return Finding("outlier_rank", "gradients unlike the other ranks'", rank, parameter, f"{detail}. {advice}")
