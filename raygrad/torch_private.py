@@ -123,3 +123,17 @@ def parameters_of_reducer(ddp: torch.nn.parallel.DistributedDataParallel) -> lis
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def skip_batches(iterator: Any, most: int) -> int:
+    """Pass over batches of a map-style DataLoader unread, and return how many. Those in the works still come first."""
+    if not isinstance(iterator, torch.utils.data.dataloader._BaseDataLoaderIter):
+        return 0
+    if isinstance(iterator._dataset, torch.utils.data.IterableDataset):
+        return 0
+    in_the_works = getattr(iterator, "_send_idx", 0) - getattr(iterator, "_rcvd_idx", 0)
+    return sum(1 for _ in zip(range(most - in_the_works), iterator._sampler_iter, strict=False))
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    return scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED"

@@ -1,15 +1,12 @@
 """Lightning calls this for every Trainer wherever raygrad is installed, so it imports next to nothing."""
 
-import logging
-
 from raygrad.cluster import worker
 
 
 def callbacks() -> list[object]:
-    if worker.current() is None:
-        return []
-    from raygrad.callbacks.launched import Launched
+    """None: it is only the moment at which a worker of `raygrad.launch` is known to use Lightning."""
+    if worker.current():
+        from raygrad.callbacks import launched
 
-    for package in ("lightning.fabric", "lightning_fabric"):  # which would announce it on every rank
-        logging.getLogger(f"{package}.utilities.registry").setLevel(logging.WARNING)
-    return [Launched()]
+        launched.take_over_fit()
+    return []

@@ -1,36 +1,185 @@
-"""The callback that every Trainer gets inside `raygrad.launch`."""
+"""What becomes of `Trainer.fit` inside `raygrad.launch`: it resumes, saves and stops with no code from the user."""
 
+import functools
+import inspect
+import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
+import lightning.pytorch
+import pytorch_lightning
+import torch
+import torch.distributed as dist
 
-from raygrad.callbacks.base import RunCallback
+from raygrad.callbacks import position
+from raygrad.callbacks.either import Callback, is_a
+from raygrad.callbacks.loops_private import Loops
+from raygrad.callbacks.position import Position
+from raygrad.callbacks.session import Session
 from raygrad.cluster import worker
 from raygrad.errors import ConfigurationError
+from raygrad.log import logger
+from raygrad.migration.mailbox import Mailbox
+from raygrad.migration.voting import Voters
 
 
-class Launched(RunCallback):
-    """Gives the launch a run even without monitors, and tells the driver what the Trainer left."""
+@functools.cache
+def take_over_fit() -> None:
+    """A callback's first hook comes too late to choose the checkpoint, or to keep a strategy from spawning ranks."""
+    for package in (lightning.pytorch, pytorch_lightning):
+        package.Trainer.fit = _launched(package.Trainer.fit)
 
-    @override
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        launched = worker.current()
-        if (
-            launched
-            and stage == "fit"
-            and (trainer.world_size, trainer.global_rank) != (launched.world_size, launched.rank)
-        ):
-            raise ConfigurationError(
-                f"raygrad.launch started {launched.world_size} workers, but this Trainer's "
-                f"{type(trainer.strategy).__name__} sees {trainer.world_size}, so they would not train together. "
-                "Pass strategy=raygrad.ShardedStrategy() to the Trainer."
-            )
-        super().setup(trainer, pl_module, stage)
 
-    @override
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        launched, saver = worker.current(), trainer.checkpoint_callback
-        path = getattr(saver, "last_model_path", "") or getattr(saver, "best_model_path", "")
-        if launched and path:
-            launched.outcome.checkpoint = Path(path)
+def _launched(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if not (me := worker.current()):
+            return original(trainer, *args, **kwargs)
+        _check_strategy(trainer, me)
+        me.outcome.fits += 1
+        call = inspect.signature(original).bind(trainer, *args, **kwargs)
+        voters = Voters(dist.new_group(backend="gloo") if me.world_size > 1 else None)
+        step = voters.gather(me.storage.newest_checkpoint() if me.rank == 0 else None)[0]
+        if step is not None:
+            # This launch wrote it, from objects that the user's own code made.
+            weights_only = call.arguments.get("weights_only") or False
+            call.arguments.update(ckpt_path=_local_checkpoint(me, voters, step), weights_only=weights_only)
+            me.outcome.checkpoint = me.storage.checkpoint(step)
+        keeper = Keeper(trainer, me, voters, weights_only=call.arguments.get("weights_only") is not False)
+        Session.added_to(trainer).configure(host=me.plan.host, pid=me.plan.pid)
+        trainer.callbacks.append(ends := _Ends(keeper))
+        try:
+            # Lightning's tuners run the loop too, with the Trainer's callbacks put aside.
+            with Loops(trainer).heard_by(keeper, is_active=lambda: ends in trainer.callbacks):
+                original(*call.args, **call.kwargs)
+        finally:
+            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ends]
+        keeper.finish()
+        if voters.group is not None:
+            dist.destroy_process_group(voters.group)
+
+    return fit
+
+
+def _check_strategy(trainer: Any, me: worker.Worker) -> None:
+    strategy = trainer.strategy
+    if is_a(strategy, "DeepSpeedStrategy") or not is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
+        trouble = "keeps no whole model on rank 0 for the checkpoints"
+    elif is_a(strategy.launcher, "_MultiProcessingLauncher"):
+        trouble = "would start ranks of its own"
+    elif (trainer.world_size, trainer.global_rank) != (me.world_size, me.rank):
+        trouble = f"counts {trainer.world_size} where launch started {me.world_size} ranks"
+    elif me.device_index is not None and strategy.root_device != torch.device("cuda", me.device_index):
+        trouble = f"would use {strategy.root_device} where launch gave it cuda:{me.device_index}"
+    else:
+        return
+    raise ConfigurationError(
+        f"This Trainer's {type(strategy).__name__} cannot work inside raygrad.launch: it {trouble}. "
+        "Pass strategy=raygrad.ShardedStrategy() to the Trainer."
+    )
+
+
+def _download(me: worker.Worker) -> Path:
+    return Path(tempfile.gettempdir(), f"raygrad-{me.plan.id}-{me.node_rank}.ckpt")
+
+
+def _local_checkpoint(me: worker.Worker, voters: Voters, step: int) -> str:
+    """One rank a node fetches it."""
+    if not me.storage.url:
+        return me.storage.checkpoint(step)
+    if me.local_rank == 0:
+        _download(me).touch(0o600)
+        me.storage.download_checkpoint(step, _download(me))
+    voters.gather(None)
+    return str(_download(me))
+
+
+class Keeper(Position):
+    """Saves when it is time. Rank 0's clock and the driver's wish reach all ranks at one batch, by the mailbox."""
+
+    def __init__(self, trainer: Any, me: worker.Worker, voters: Voters, weights_only: bool) -> None:
+        super().__init__(trainer, weights_only)
+        self._me, self._voters = me, voters
+        self._mailbox = Mailbox[str](voters)
+        self._ordered: set[str] = set()
+        self._posted: set[str] = set()
+        self._last_step: int | None = None  # when the last batch began
+        self._saved_step, self._saved_at = 0, time.monotonic()
+
+    def on_restored(self, checkpoint: dict[str, Any]) -> None:
+        super().on_restored(checkpoint)
+        # A fit that had stopped early stays finished when a later part of the function fails.
+        if checkpoint.get(position.KEY, {}).get("finished_in") == (self._me.plan.id, self._me.outcome.fits):
+            self._trainer.should_stop = True
+
+    def begin(self) -> None:
+        self._saved_step, self._saved_at = self._trainer.global_step, time.monotonic()
+        self._me.driver.tell("training", True)
+
+    def before_first_pass(self) -> bool:
+        _download(self._me).unlink(missing_ok=True)  # all ranks have loaded it
+        return super().before_first_pass()
+
+    def before_batch(self) -> None:
+        plan, step = self._me.plan, self._trainer.global_step
+        if self._me.rank == 0:
+            overdue = plan.checkpoint_minutes and time.monotonic() - self._saved_at > 60 * plan.checkpoint_minutes
+            wishes = {wish for wish, holds in (("save", overdue), ("stop", self._me.driver.wants_stop)) if holds}
+            self._mailbox.orders += sorted(wishes - self._posted)
+            self._posted |= wishes
+        self._ordered.update(self._mailbox.round())
+        # Without a step in the last batch, gradients have accumulated, which no checkpoint holds.
+        is_clean, self._last_step = step != self._last_step, step
+        every = plan.checkpoint_steps
+        if is_clean and (self._ordered or (every and step // every > self._saved_step // every)):
+            stop, self._posted = "stop" in self._ordered, self._posted - self._ordered
+            self._ordered.clear()
+            self._save(at_end=False, is_last=stop)
+            if stop:
+                self._mailbox.close()
+                self._me.outcome.stopped_at = step
+                raise worker.Stopped
+
+    def end(self) -> None:
+        self._mailbox.close()
+        self._save(at_end=True, is_last=True)
+        self._me.driver.tell("training", False)
+
+    def _save(self, at_end: bool, is_last: bool) -> None:
+        me, step = self._me, self._trainer.global_step
+        checkpoint = self._loops.dump_checkpoint()
+        checkpoint[position.KEY] = self.describe(self._voters, at_end)
+        checkpoint[position.KEY]["finished_in"] = (me.plan.id, me.outcome.fits) if at_end else None
+        if me.rank == 0:
+            if me.storage.url:
+                try:
+                    me.driver.call(me.plan.storage.upload)
+                except OSError as error:
+                    logger.warning("The run folder could not be uploaded to %s: %s", me.plan.storage, error)
+            try:
+                me.storage.write_checkpoint(step, functools.partial(torch.save, checkpoint), me.plan.keep_checkpoints)
+                me.outcome.checkpoint = me.storage.checkpoint(step)
+            except Exception as error:  # a full disk must not end a run that may yet save the next one
+                failure = f"the checkpoint of step {step} could not be saved in {me.storage}: {error}"
+                logger.warning("raygrad: %s", failure)
+                me.outcome.unsaved = failure if is_last else me.outcome.unsaved
+        self._voters.gather(None)  # the others wait here, and not inside the next step's timings
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+
+class _Ends(Callback):
+    """Pickles as an empty callback."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._keeper.begin()
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._keeper.end()
+
+    def __reduce__(self) -> Any:
+        return Callback, ()

@@ -15,7 +15,8 @@ from raygrad.cluster import worker
 from raygrad.cluster.link import Link
 from raygrad.cluster.relay import Relay, RelayLink
 from raygrad.log import logger
-from raygrad.store import attempts
+from raygrad.migration.order import MigrationOrder
+from raygrad.store import attempts, migrations
 from raygrad.store.attempts import Lineage
 from raygrad.store.manifest import RUNS_FOLDER, Attempt, new_name
 
@@ -26,11 +27,12 @@ class Meeting:
     node_size: int  # how many ranks share this rank's node actor
     connect: Callable[[], Link]  # a link for one thread
     relay: Relay | None  # on rank 0, outside `launch`
+    earlier_orders: list[MigrationOrder]
 
 
 def choose_folder(trainer: Trainer) -> Path:
     if launched := worker.current():
-        return launched.next_folder()
+        return launched.storage.folder
     root = trainer.default_root_dir
     return Path("." if "://" in root else root, RUNS_FOLDER, new_name()).resolve()
 
@@ -48,21 +50,26 @@ def meet(
     other_hosts = trainer.num_nodes > 1 or len(set(hosts)) > 1
 
     run = relay = None
+    orders: list[MigrationOrder] = []
     if trainer.is_global_zero:
         try:
-            run = RunKey(folder, attempts.begin(folder, shapes, attempt, lineage).attempt)
+            run = RunKey(folder, worker.beside_run_folder(attempts.begin, folder, shapes, attempt, lineage).attempt)
+            if launched:
+                orders = launched.driver.call(migrations.standing_orders, folder, attempt.first_step)
             relay = None if launched else Relay.acquire(other_hosts)
         except OSError as error:
             run = None
             logger.warning("raygrad records nothing, because it cannot start a run in %s: %s", folder, error)
-    run, port, key = trainer.strategy.broadcast((run, relay.port if relay else 0, relay.key if relay else b""))
+    run, orders, port, key = trainer.strategy.broadcast(
+        (run, orders, relay.port if relay else 0, relay.key if relay else b"")
+    )
     if run is None:
         return None
     if launched:
-        return Meeting(run, launched.local_world_size, lambda: launched.link, None)
+        return Meeting(run, launched.local_world_size, lambda: launched.link, None, orders)
     on_main_host = trainer.is_global_zero or not other_hosts
     host = "127.0.0.1" if on_main_host else trainer.strategy.cluster_environment.main_address  # type: ignore[attr-defined]
-    return Meeting(run, trainer.world_size, lambda: RelayLink(host, port, key), relay)
+    return Meeting(run, trainer.world_size, lambda: RelayLink(host, port, key), relay, orders)
 
 
 def _hardware(device: torch.device) -> object:

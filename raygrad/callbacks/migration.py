@@ -112,6 +112,8 @@ class OptimizerMigration(RunCallback):
         self._mailbox = Mailbox(voters)
         self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell)
         self._resumer.after_state_is_loaded(trainer, self._runner)
+        for order in self.session.earlier_orders:
+            self._receive(order)
         self._is_first_batch = True
 
     @override

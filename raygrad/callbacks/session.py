@@ -1,6 +1,6 @@
 """One Trainer's connection to its run: begun at the start of training, closed at the end of fit."""
 
-import dataclasses
+import operator
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing_extensions import override
 from raygrad.callbacks import meeting
 from raygrad.callbacks.announcer import Announcer
 from raygrad.callbacks.either import Callback
+from raygrad.cluster import worker
 from raygrad.cluster.couriers import FigureCourier, MigrationCourier, Unfinished
 from raygrad.errors import ConfigurationError, RunFolderError
 from raygrad.health.alert import Alert
@@ -22,8 +23,9 @@ from raygrad.log import logger
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.report import MigrationReport
 from raygrad.run import Run
+from raygrad.store import attempts
 from raygrad.store.attempts import Lineage
-from raygrad.store.manifest import FORMAT, Attempt, Manifest
+from raygrad.store.manifest import FORMAT, Attempt
 
 _CHECKPOINT_KEY = "raygrad_run"
 # Seconds of silence from the actors that a checkpoint, and the end of fit, put up with.
@@ -71,6 +73,11 @@ class Session(Callback):
     def accept_orders(self) -> None:
         self.configure(takes_orders=True)
 
+    @property
+    def earlier_orders(self) -> list[MigrationOrder]:
+        """On every rank, after a restart: the live requests that are still open, or that the restart has undone."""
+        return self._meeting.earlier_orders if self._meeting else []
+
     def take_orders(self) -> list[MigrationOrder]:
         """The live requests that the migration actor has sent to rank 0 since the last call."""
         return self._migrations.take_orders() if self._migrations else []
@@ -109,7 +116,8 @@ class Session(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         lineage = self._lineage if trainer.global_step else None
-        folder = lineage.folder if lineage and not self._resumed else meeting.choose_folder(trainer)
+        goes_on = not self._resumed and not worker.current()
+        folder = lineage.folder if lineage and goes_on else meeting.choose_folder(trainer)
         shapes = {
             name: [] if nn.parameter.is_lazy(parameter) else list(parameter.shape)
             for name, parameter in self.parameters.items()
@@ -167,6 +175,8 @@ class Session(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._figures and self._meeting:
             self.enter("checkpoint", trainer)
+            if migrations := self._migrations:  # a run resumed from here would not report them again
+                migrations.channel.wait_until(lambda: not migrations.unstored, _CHECKPOINT_PATIENCE, _CLOSING_PATIENCE)
             series = self._figures.wait_for_series(_CHECKPOINT_PATIENCE)
             self._lineage = Lineage(self._meeting.run.folder, self._meeting.run.attempt, series)
         if lineage := self._lineage:
@@ -196,7 +206,9 @@ class Session(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._close(trainer, "failed", _CHECKPOINT_PATIENCE)
+        patience = _CLOSING_PATIENCE if isinstance(exception, worker.Stopped) else _CHECKPOINT_PATIENCE
+        # A launch may yet start again, so its driver says when the run has ended.
+        self._close(trainer, "running" if worker.current() else "failed", patience)
 
     def _close(self, trainer: Trainer, state: Any, patience: float) -> None:
         met, figures, migrations = self._meeting, self._figures, self._migrations
@@ -217,10 +229,8 @@ class Session(Callback):
         if not complete:
             self.announcer.warn("its Ray actors do not answer")
         try:
-            manifest = Manifest.read(met.run.folder)
-            manifest.attempts[-1].end_step = end_step
-            dataclasses.replace(manifest, state=state).write(met.run.folder)
-            dropped = Run(met.run.folder).dropped_steps
+            worker.beside_run_folder(attempts.end, met.run.folder, met.run.attempt, state, end_step)
+            dropped = worker.beside_run_folder(operator.attrgetter("dropped_steps"), Run(met.run.folder))
         except (OSError, RunFolderError) as error:
             self.announcer.warn(f"the run folder cannot be written ({error})")
             return

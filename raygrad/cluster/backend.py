@@ -1,46 +1,49 @@
-"""torch.distributed for the workers of an embedded Ray, kept off the network."""
+"""torch.distributed for a launch's workers.
+
+They join it themselves: with Ray's TorchTrainer the driver and the controller would each import torch first, and an
+embedded Ray's ranks would listen on every interface.
+"""
 
 import os
-import uuid
-from dataclasses import dataclass
-from typing import Any
 
+import psutil
 import ray
 import ray.train
-import torch.distributed as dist
-from ray.train.torch import TorchConfig
+from ray.train.collective import broadcast_from_rank_zero
 
 
-@dataclass
-class LocalTorchConfig(TorchConfig):
-    """Ranks meet through a file. Ray's own way opens torch's TCP store, which listens on every interface."""
+def join_group(use_gpu: bool, meeting_file: str | None) -> int | None:
+    """Returns the index of this worker's GPU. The ranks of an embedded Ray meet through a file, others by TCP."""
+    if not use_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the Trainer would take GPUs that Ray has not given it
+    import torch
+    import torch.distributed as dist
 
-    scratch: str = ""
+    context, address = ray.train.get_context(), ray.util.get_node_ip_address()
+    rank, world_size, index = context.get_world_rank(), context.get_world_size(), None
+    if use_gpu:
+        from ray.train.torch import get_device
 
-    @property
-    def backend_cls(self) -> type:
-        return _LocalBackend
-
-
-class _LocalBackend(TorchConfig().backend_cls):  # type: ignore[misc]
-    def on_start(self, worker_group: Any, backend_config: LocalTorchConfig) -> None:
-        path = f"{backend_config.scratch}/ranks-{uuid.uuid4().hex}"  # anew for each restart
-        worker_group.execute(_join_group, backend_config.backend, path)
-
-
-def _join_group(backend: str, path: str) -> None:
-    context = ray.train.get_context()
-    rank, world_size = context.get_world_rank(), context.get_world_size()
-    loopback = "lo0" if os.uname().sysname == "Darwin" else "lo"
+        torch.cuda.set_device(index := get_device().index)
+    interface = next((name for name, its in psutil.net_if_addrs().items() if address in (a.address for a in its)), "")
+    store: dist.Store
+    if meeting_file:
+        os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+        store, port = dist.FileStore(meeting_file, world_size), 0
+    else:
+        if interface:  # gloo's own choice follows the host's name, which often stands for loopback
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        server = dist.TCPStore(address, 0, world_size, is_master=True, wait_for_workers=False) if rank == 0 else None
+        address, port = broadcast_from_rank_zero(server and (address, server.port))
+        store = server or dist.TCPStore(address, port, world_size)
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(context.get_local_rank()),
-        NODE_RANK="0",
+        NODE_RANK=str(context.get_node_rank()),
         WORLD_SIZE=str(world_size),
-        LOCAL_WORLD_SIZE=str(world_size),
-        MASTER_ADDR="127.0.0.1",
-        MASTER_PORT="0",
-        GLOO_SOCKET_IFNAME=loopback,
-        NCCL_SOCKET_IFNAME=loopback,
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
     )
-    dist.init_process_group(backend, store=dist.FileStore(path, world_size), rank=rank, world_size=world_size)
+    dist.init_process_group("nccl" if use_gpu else "gloo", store=store, rank=rank, world_size=world_size)
+    return index

@@ -1,14 +1,66 @@
-"""Every private name of Ray Train that raygrad uses; apart from Ray's, since the relay must not import torch."""
+"""Every private name of Ray that only `launch` uses. Any test of a launch fails when one moves."""
 
 from typing import Any
 
-from ray.train.torch import TorchTrainer
+import ray
+from ray._private import state
+from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 
-class SoleTrainer(TorchTrainer):  # type: ignore[misc, valid-type]
-    """For a Ray that ends with this job. It needs no cleaner, which without a dashboard complains every second."""
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(state.available_resources_per_node())
+
+
+def autoscaler_limits() -> dict[str, int]:
+    """The most of each resource that the cluster may grow to. Empty without an autoscaler."""
+    return state.state.get_max_resources_from_cluster_config() or {}
+
+
+class _GpuSharing(Backend):
+    share_cuda_visible_devices = True  # NCCL needs a node's workers to see each other's GPUs
+
+
+class _Config(BackendConfig):
+    @property
+    def backend_cls(self) -> type:
+        return _GpuSharing
+
+
+class _Policy(FixedScalingPolicy):
+    """The driver has found the room, so Ray's autoscaling coordinator, an actor that stays for good, is not started."""
+
+    def __init__(self, scaling_config: Any, hub: Any) -> None:
+        super().__init__(scaling_config)
+        self._hub = hub
+
+    def after_controller_start(self, train_run_context: Any) -> None:
+        self._hub.post.remote([("controller", ray.get_runtime_context().current_actor)])
+
+    def _maybe_send_resource_request(self) -> None:
+        pass
+
+
+class OneGroupTrainer(DataParallelTrainer):
+    """Runs one group of workers, and posts the handle of its controller to the hub."""
+
+    def __init__(self, function: Any, hub: Any, **configs: Any) -> None:
+        super().__init__(function, backend_config=_Config(), **configs)
+        self._hub = hub
 
     def _create_default_callbacks(self) -> list[Any]:
+        # Without a dashboard the cleaner complains every second, and the placement group ends with the job anyway.
         callbacks = super()._create_default_callbacks()
         return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+
+    def _initialize_and_run_controller(self, **arguments: Any) -> Any:
+        policy = _Policy(self.scaling_config, self._hub)
+        return super()._initialize_and_run_controller(**arguments | {"scaling_policy": policy})
+
+
+def abort(controller: Any) -> None:
+    """End its workers and itself. Does not wait."""
+    controller.abort.remote()

@@ -1,51 +1,53 @@
-"""Running a function on Ray Train's workers."""
+"""The driver's side of a launch: find room, run a group of workers, and run another if that one fails.
 
-import contextlib
+Ray Train could restart them too, but it waits for room without a word or an end, and cannot stop them at one step.
+"""
+
 import os
-import sys
+import tempfile
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
-import ray.train
 from ray import cloudpickle
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from raygrad.cluster import worker
+from raygrad.cluster import hub, ray_train_private
 from raygrad.cluster.actors import ActorLink
-from raygrad.cluster.backend import LocalTorchConfig
 from raygrad.cluster.connection import connected
 from raygrad.cluster.console import Console
-from raygrad.cluster.ray_train_private import SoleTrainer
-from raygrad.cluster.worker import Outcome, Worker
+from raygrad.cluster.directory import Directory
+from raygrad.cluster.group import Group
+from raygrad.cluster.interrupts import Interrupts
+from raygrad.cluster.room import Demand, Survey
+from raygrad.cluster.work import Job
+from raygrad.cluster.worker import Outcome, Plan
 from raygrad.errors import ConfigurationError, LaunchError
+from raygrad.log import logger
 
 _CLOSING_SECONDS = 10.0
+_SETTLING_SECONDS = 5.0  # Ray takes a moment to count the last group's resources as free
+_GROWING_SECONDS = 60.0
+_MOST_FALSE_STARTS = 3
 
 
 @dataclass(frozen=True)
 class Request:
-    folder: Path
-    num_workers: int
-    use_gpu: bool
+    least_workers: int
+    most_workers: int
+    use_gpu: bool | None
     cpus_per_worker: int | None
     address: str | None
+    env: dict[str, str]
+    max_failures: int
+    wait_minutes: float
+    stop_seconds: float
 
 
-@dataclass(frozen=True)
-class _Job:
-    function: bytes  # unpickled late, so that the imports it sets off find rank 0's output already captured
-    folder: Path
-    directory: Path
-    import_path: list[str]
-    link: ActorLink
-    console: Console
-
-
-def run_workers(train: Callable[[], Any], request: Request) -> Outcome:
+def run_workers(train: Callable[[], Any], plan: Plan, request: Request) -> Outcome:
     try:
         function = cloudpickle.dumps(train)
     except Exception as error:
@@ -53,65 +55,101 @@ def run_workers(train: Callable[[], Any], request: Request) -> Outcome:
             f"The training function cannot be sent to the workers: {error}. Create that object inside the function."
         ) from error
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    local_share = request.cpus_per_worker or max(1, cores // request.num_workers)
-    with connected(request.address, max(cores, local_share * request.num_workers)) as scratch:
-        cpus = local_share if scratch else request.cpus_per_worker or 1
-        needs = {"CPU": cpus, "GPU": int(request.use_gpu)}
-        _check_resources(needs, request.num_workers)
-        backend = "nccl" if request.use_gpu else "gloo"
-        job = _Job(function, request.folder, Path.cwd(), list(sys.path), ActorLink(), Console())
-        trainer = (SoleTrainer if scratch else TorchTrainer)(
-            partial(_work, job),
-            torch_config=LocalTorchConfig(backend, scratch=str(scratch)) if scratch else TorchConfig(backend),
-            scaling_config=ray.train.ScalingConfig(
-                num_workers=request.num_workers, use_gpu=request.use_gpu, resources_per_worker=needs
-            ),
-            run_config=ray.train.RunConfig(
-                name=".ray", storage_path=str(request.folder), logging_config=ray.train.LoggingConfig("ERROR")
-            ),
-        )
+    local_share = request.cpus_per_worker or max(1, cores // request.most_workers)
+    with ExitStack() as stack:
+        embedded = stack.enter_context(connected(request.address, max(cores, local_share * request.most_workers)))
+        scratch = embedded or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raygrad-")))
+        interrupts = Interrupts(request.stop_seconds)
+        use_gpu = request.use_gpu
+        if use_gpu is None:
+            use_gpu = bool(ray.cluster_resources().get("GPU") or ray_train_private.autoscaler_limits().get("GPU"))
+        needs = {"CPU": local_share if embedded else request.cpus_per_worker or 1} | ({"GPU": 1} if use_gpu else {})
+        if (survey := Survey.take(needs)).ceiling < request.least_workers:
+            raise LaunchError(f"{survey.describe(request.least_workers)} Ask for less, or add nodes.")
+        job = Job(function, plan, use_gpu, request.env, Directory.current(), ActorLink(), hub.start(), Console())
+        stack.callback(ray.kill, job.hub)
+        stack.callback(job.link.close, _CLOSING_SECONDS)
+        stack.callback((demand := Demand()).withdraw)
+        return _Supervisor(job, request, needs, interrupts, demand).run(scratch, embedded is not None)
+
+
+@dataclass
+class _Supervisor:
+    job: Job
+    request: Request
+    needs: dict[str, int]
+    interrupts: Interrupts
+    demand: Demand
+
+    def run(self, scratch: Path, embedded: bool) -> Outcome:
+        failures = false_starts = 0
+        while True:
+            survey = self._await_room()
+            size = min(survey.room, self.request.most_workers)
+            if size < self.request.most_workers:
+                logger.info("Starting %d of the %d workers wanted.", size, self.request.most_workers)
+            group = Group(self.job, size, survey, scratch, embedded)
+            self._follow(group, size)
+            if self.interrupts.received:
+                self._say_farewell(group)
+                self.interrupts.check()
+            if outcome := group.outcome:
+                if outcome.stopped_at is None:
+                    return outcome
+            elif group.never_started and (false_starts := false_starts + 1) <= _MOST_FALSE_STARTS:
+                continue
+            elif group.would_fail_again or failures == self.request.max_failures:
+                raise LaunchError(group.explain())
+            else:
+                failures += 1
+                allowed = f" of {self.request.max_failures}" * (self.request.max_failures > 0)
+                logger.warning("%s\nRestart %d%s.", group.explain(), failures, allowed)
+
+    def _await_room(self) -> Survey:
+        least, most, since, said = self.request.least_workers, self.request.most_workers, time.monotonic(), ""
+        while True:
+            survey, waited = Survey.take(self.needs), time.monotonic() - since
+            self.interrupts.check()
+            if survey.room >= (least if waited > _SETTLING_SECONDS else max(least, min(most, survey.capacity))):
+                self.demand.withdraw()
+                return survey
+            if waited > _SETTLING_SECONDS or survey.capacity < least:
+                if waited > 60 * self.request.wait_minutes:
+                    raise LaunchError(f"{survey.describe(least)} No more came within wait_minutes.")
+                if said != (state := survey.describe(least)):
+                    awaited = "the autoscaler" if survey.can_grow else "nodes to join or to come free"
+                    logger.info("%s Waiting for %s, %g minutes at most.", state, awaited, self.request.wait_minutes)
+                    said = state
+                self.demand.show(survey, least)
+            time.sleep(min(2.0, 0.1 + waited / 10))
+
+    def _follow(self, group: Group, size: int) -> None:
+        """Until it ends by itself, on a signal, or to make way for a larger one."""
+        interrupts, missing = self.interrupts, self.request.most_workers - size
+        stopping = growing = False
+        next_look = time.monotonic() + _GROWING_SECONDS
         try:
-            with job.console.showing():
-                return cloudpickle.loads(trainer.fit().return_value)
-        except ray.train.TrainingFailedError as error:
-            raise LaunchError(str(error)) from None
-        except SystemExit as exit:
-            if exit.code == 0:  # Ray Train's answer to Ctrl-C, which would look like success
-                raise KeyboardInterrupt from None
-            raise
+            while group.follow(wants_stop=stopping or growing):
+                if interrupts.received and (not group.is_training or time.monotonic() > interrupts.deadline):
+                    return
+                if interrupts.received and not stopping:
+                    stopping = True
+                    self.job.console.end_line()
+                    logger.info("Stopping with a checkpoint, within %g s. Ctrl-C stops at once.", interrupts.seconds)
+                if missing and group.is_training and not growing and time.monotonic() > next_look:
+                    survey, next_look = Survey.take(self.needs), time.monotonic() + _GROWING_SECONDS
+                    self.demand.show(survey, min(missing, survey.ceiling - size))
+                    if growing := survey.room > 0:
+                        logger.info("There is room for more workers: saving a checkpoint, to go on with them.")
         finally:
-            job.link.close(_CLOSING_SECONDS)
+            group.abort()
 
-
-def _check_resources(needs: dict[str, int], workers: int) -> None:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    room = sum(min(int(node.get(name, 0) // need) for name, need in needs.items() if need) for node in nodes)
-    if room < workers:
-        asked = " and ".join(f"{need} {name}" for name, need in needs.items() if need)
-        there = " and ".join(f"{sum(node.get(name, 0) for node in nodes):g} {name}" for name in needs)
-        raise LaunchError(f"{workers} workers with {asked} each were asked for, but Ray has {there}: room for {room}.")
-
-
-def _work(job: _Job) -> bytes:
-    context, device = ray.train.get_context(), get_device()
-    sys.path[:0] = [entry for entry in job.import_path if entry not in sys.path]
-    if job.directory.is_dir():
-        os.chdir(job.directory)
-    if device.type == "cpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or the Trainer would take GPUs that Ray has not given it
-    job.link.join_node()
-    me = Worker(
-        context.get_world_rank(),
-        context.get_local_rank(),
-        context.get_node_rank(),
-        context.get_world_size(),
-        device.index,
-        job.folder,
-        job.link,
-        context.get_local_world_size(),
-    )
-    worker.become(me)
-    with job.console.capturing() if me.rank == 0 else contextlib.nullcontext():
-        value = cloudpickle.loads(job.function)()
-    me.outcome.value = value if me.rank == 0 else None
-    return cloudpickle.dumps(me.outcome)
+    def _say_farewell(self, group: Group) -> None:
+        outcome = group.outcome
+        if outcome and outcome.stopped_at is not None and not outcome.unsaved:
+            logger.info("Stopped at step %d, and saved %s", outcome.stopped_at, outcome.checkpoint)
+        elif outcome and outcome.unsaved:
+            logger.warning("Stopped, but %s", outcome.unsaved)
+        elif not outcome:
+            logger.warning("Stopped without a new checkpoint.")
+        logger.info("To go on, start again with resume=True and name=%r.", self.job.plan.storage.folder.name)

@@ -1,19 +1,53 @@
 """What a process knows about itself when `raygrad.launch` started it. Importing this does not import Ray."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from raygrad.cluster.link import Link
+    from raygrad.store.storage import Storage
+
+T = TypeVar("T")
+
+
+class Stopped(BaseException):
+    """Ends `fit` and the training function on every rank, once the checkpoint of an ordered stop is saved."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the driver has decided for the whole launch."""
+
+    id: str
+    host: str
+    pid: int
+    storage: "Storage"
+    checkpoint_steps: int | None
+    checkpoint_minutes: float | None
+    keep_checkpoints: int
+
+
+class Driver(Protocol):
+    """A worker's line to the program that called `launch`."""
+
+    wants_stop: bool  # kept up to date on rank 0
+
+    def tell(self, kind: str, content: Any) -> None:
+        """Does not wait."""
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run it on the driver's machine, which has the run folder. Raises ConnectionError if that is out of reach."""
 
 
 @dataclass
 class Outcome:
-    """What a worker hands back to the driver."""
+    """What rank 0 hands back to the driver."""
 
-    folders: list[Path] = field(default_factory=list)  # one a Trainer
-    checkpoint: Path | None = None
+    fits: int = 0
+    checkpoint: str | None = None
+    unsaved: str | None = None  # why the checkpoint at a stop, or at the end of a fit, could not be saved
+    stopped_at: int | None = None
     value: Any = None
 
 
@@ -23,17 +57,17 @@ class Worker:
     local_rank: int
     node_rank: int
     world_size: int
+    local_world_size: int
     device_index: int | None  # of its GPU; None on CPU
-    folder: Path
+    plan: Plan
     link: "Link"
-    local_world_size: int = 1
+    driver: Driver
     outcome: Outcome = field(default_factory=Outcome)
 
-    def next_folder(self) -> Path:
-        """The launch's folder for its first run, and one inside it for each further Trainer."""
-        folders = self.outcome.folders
-        folders.append(self.folder / f"fit-{len(folders) + 1}" if folders else self.folder)
-        return folders[-1]
+    @property
+    def storage(self) -> "Storage":
+        """Of the current fit."""
+        return self.plan.storage.of_fit(self.outcome.fits)
 
 
 _current: Worker | None = None
@@ -44,6 +78,11 @@ def current() -> Worker | None:
     return _current
 
 
-def become(worker: Worker) -> None:
+def become(worker: Worker | None) -> None:
     global _current
     _current = worker
+
+
+def beside_run_folder(function: Callable[..., T], *args: Any) -> T:
+    """Call it where the run folder is: here, or under `launch` on the driver's machine."""
+    return _current.driver.call(function, *args) if _current else function(*args)

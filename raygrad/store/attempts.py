@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from raygrad.errors import RunFolderError
 from raygrad.store import files, latest, tables
@@ -33,6 +34,13 @@ def begin(folder: Path, shapes: dict[str, list[int]], attempt: Attempt, lineage:
     for path in outdated:
         path.unlink(missing_ok=True)
     return manifest
+
+
+def end(folder: Path, attempt: int, state: Any, end_step: int) -> None:
+    manifest = Manifest.read(folder)
+    if manifest.attempt == attempt:
+        manifest.state, manifest.attempts[-1].end_step = state, end_step
+        manifest.write(folder)
 
 
 def _inherit(lineage: Lineage, folder: Path) -> list[Attempt]:

@@ -1,4 +1,4 @@
-"""The manifest, which makes a folder a run. Only rank 0 writes it."""
+"""The manifest, which makes a folder a run. Only rank 0 writes it, or under `launch` the driver's node."""
 
 import dataclasses
 import os
@@ -44,7 +44,7 @@ class Attempt:
 class Manifest:
     shapes: dict[str, list[int]]  # by parameter name
     attempts: list[Attempt]
-    state: Literal["running", "finished", "failed"] = "running"
+    state: Literal["running", "finished", "stopped", "failed"] = "running"
 
     @property
     def attempt(self) -> int:

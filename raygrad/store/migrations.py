@@ -1,14 +1,16 @@
 """Migration requests and their reports. They pass through the run folder, so its permissions say who may ask.
 
 A request is `requests/ID.asked` until the migration actor renames it to `ID.ordered`. Its report is
-`migrations/ID.json`.
+`migrations/ID.json`, and the request is then kept as `ID.answered`, for a restart that goes back before it.
 """
 
+import contextlib
 import time
 from pathlib import Path
 
+from raygrad.errors import RaygradError
 from raygrad.migration.order import MigrationOrder
-from raygrad.migration.report import MigrationReport
+from raygrad.migration.report import MigrationReport, MigrationStatus
 from raygrad.store import files
 from raygrad.store.manifest import Manifest
 
@@ -46,7 +48,21 @@ def take_requests(folder: Path) -> list[Path]:
 
 def answer(folder: Path, order_id: str, attempt: int, report: MigrationReport) -> None:
     files.write_json(_report(folder, order_id), {"attempt": attempt, "time": time.time(), "report": report.to_dict()})
-    _request(folder, order_id, "ordered").unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        _request(folder, order_id, "ordered").replace(_request(folder, order_id, "answered"))
+
+
+def standing_orders(folder: Path, first_step: int) -> list[MigrationOrder]:
+    """For an attempt from `first_step`: what was committed since, each at its step, and what is still open."""
+    orders = []
+    for path in sorted([*folder.glob("requests/*.answered"), *folder.glob("requests/*.ordered")]):
+        report = read_answer(folder, path.stem)
+        if report and (report.status != MigrationStatus.COMMITTED or (report.step or 0) < first_step):
+            continue
+        with contextlib.suppress(RaygradError, TypeError):  # the migration actor refuses what is not valid
+            step = {"step": report.step} if report else {}
+            orders.append(MigrationOrder.from_dict(files.read_json(path) | {"id": path.stem} | step))
+    return orders
 
 
 def read_answer(folder: Path, order_id: str, since_attempt: int = 0) -> MigrationReport | None:

@@ -1,0 +1,22 @@
+"""raygrad fit."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from raygrad.launching import launch
+
+
+def fit(arguments: list[str]) -> None:
+    """Train on Ray from a LightningCLI config with a `launch:` section.
+
+    Args:
+        arguments: Config files, then overrides such as --trainer.max_steps=100.
+    """
+    sys.path.insert(0, str(Path.cwd()))  # as under `python -m`, so that class_path finds the user's modules
+    from raygrad.cli import fit_config  # Lightning is slow to import, and other commands need none
+
+    job = fit_config.read(arguments)
+    result = launch(partial(fit_config.train, job.config), config=job.text, **job.launch)
+    if result.run:
+        print(f"Run folder: {result.run.folder}\nCheckpoint: {result.checkpoint}")

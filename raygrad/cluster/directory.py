@@ -1,0 +1,72 @@
+"""The driver's working directory and import path, on a worker."""
+
+import functools
+import io
+import os
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from raygrad.cluster.worker import Driver
+from raygrad.errors import ConfigurationError
+from raygrad.store.manifest import RUNS_FOLDER
+
+_MOST_BYTES = 500 * 2**20
+_LEFT_OUT = (RUNS_FOLDER, "lightning_logs", "wandb", "__pycache__")
+
+
+@dataclass(frozen=True)
+class Directory:
+    path: Path
+    landmarks: tuple[str, ...]  # what tells it from another machine's directory of the same name
+    import_path: tuple[str, ...]
+
+    @classmethod
+    def current(cls) -> "Directory":
+        here = Path.cwd()
+        landmarks = (
+            path.name for path in here.iterdir() if _is_wanted(path) and (path.is_dir() or path.suffix == ".py")
+        )
+        return cls(here, tuple(landmarks), tuple(str(here / entry) for entry in sys.path))
+
+    def enter(self, driver: Driver) -> None:
+        """A node that does not see it gets a copy."""
+        path = self.path
+        if not (path.is_dir() and all((path / name).exists() for name in self.landmarks)):
+            path = Path(tempfile.mkdtemp(prefix="raygrad-directory-"))
+            with tarfile.open(fileobj=io.BytesIO(driver.call(pack, self.path))) as archive:
+                archive.extractall(path, filter="data")
+            driver.tell("note", f"Some nodes do not see {self.path}, and work in a temporary copy of it.")
+        os.chdir(path)
+        entries = [Path(entry) for entry in self.import_path]
+        moved = [path / entry.relative_to(self.path) if entry.is_relative_to(self.path) else entry for entry in entries]
+        sys.path[:0] = [str(entry) for entry in moved if str(entry) not in sys.path]
+
+
+@functools.cache
+def pack(directory: Path) -> bytes:
+    content, size = io.BytesIO(), 0
+    with tarfile.open(fileobj=content, mode="w", dereference=True) as archive:
+        for path in _files(directory):
+            if (size := size + path.stat().st_size) > _MOST_BYTES:
+                raise ConfigurationError(
+                    f"Some nodes do not see {directory}, and at over {_MOST_BYTES >> 20} MiB it is too large to send. "
+                    "Start from a shared directory, or from one that holds the code without the data."
+                )
+            archive.add(path, str(path.relative_to(directory)))
+    return content.getvalue()
+
+
+def _files(directory: Path) -> Iterator[Path]:
+    for path in filter(_is_wanted, sorted(directory.iterdir())):
+        if path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _files(path)
+
+
+def _is_wanted(path: Path) -> bool:
+    return not (path.name.startswith(".") or path.name in _LEFT_OUT or os.path.exists(path / "pyvenv.cfg"))  # noqa: PTH110

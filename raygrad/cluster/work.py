@@ -1,0 +1,100 @@
+"""What runs on each of Ray Train's workers."""
+
+import contextlib
+import os
+import socket
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import ray.train
+from ray import cloudpickle
+
+from raygrad.cluster import backend, worker
+from raygrad.cluster.actors import ActorLink
+from raygrad.cluster.console import Console
+from raygrad.cluster.directory import Directory
+from raygrad.cluster.hub import Line
+from raygrad.cluster.worker import Outcome, Plan, Stopped, Worker
+from raygrad.errors import ConfigurationError
+from raygrad.store.claim import marker
+
+_SIGHTING_SECONDS = 10.0  # a network file system may be slow to show a new file
+
+
+@dataclass(frozen=True)
+class Job:
+    function: bytes  # unpickled late, so that the imports it sets off find rank 0's output already captured
+    plan: Plan
+    use_gpu: bool
+    env: dict[str, str]
+    directory: Directory
+    link: ActorLink
+    hub: Any
+    console: Console
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    traceback: str
+    would_recur: bool
+
+
+def work(job: Job, meeting_file: str | None) -> bytes:
+    rank = ray.train.get_context().get_world_rank()
+    line = Line(job.hub, listens=rank == 0)
+    line.tell("placed", (rank, socket.gethostname(), ray.get_runtime_context().get_node_id()))
+    try:
+        with job.console.capturing(line.tell) if rank == 0 else contextlib.nullcontext():
+            return cloudpickle.dumps(_run(job, meeting_file, line))
+    except BaseException as error:
+        # The driver has this before the others fail for want of this rank, and so knows which came first.
+        line.tell("failure", Failure(rank, _own_traceback(error), isinstance(error, ConfigurationError)))
+        raise
+    finally:
+        line.close()
+
+
+def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
+    os.environ.update(job.env)
+    job.link.join_node()
+    job.directory.enter(line)
+    _check_storage(job.plan)
+    device_index, context = backend.join_group(job.use_gpu, meeting_file), ray.train.get_context()
+    me = Worker(
+        context.get_world_rank(),
+        context.get_local_rank(),
+        context.get_node_rank(),
+        context.get_world_size(),
+        context.get_local_world_size(),
+        device_index,
+        job.plan,
+        job.link,
+        line,
+    )
+    worker.become(me)
+    with contextlib.suppress(Stopped):
+        value = cloudpickle.loads(job.function)()
+        me.outcome.value = value if me.rank == 0 else None
+    return me.outcome
+
+
+def _check_storage(plan: Plan) -> None:
+    deadline = time.monotonic() + _SIGHTING_SECONDS
+    while not (plan.storage.url or marker(plan.storage, plan.id).exists()):
+        if time.monotonic() > deadline:
+            raise ConfigurationError(
+                f"{socket.gethostname()} does not see the driver's {plan.storage}, so checkpoints would be lost with "
+                "a node. Give a storage_path that all nodes share, or an object store such as s3://bucket/runs."
+            )
+        time.sleep(0.2)
+
+
+def _own_traceback(error: BaseException) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
