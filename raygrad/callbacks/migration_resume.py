@@ -40,9 +40,8 @@ class Resumer:
         self._built_kinds = [kind_name(optimizer) for optimizer in trainer.optimizers]
         if self._checkpoint is not None:
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
-                if is_a(
-                    callback, "BaseFinetuning"
-                ):  # it restores the groups that it added, the first time it is called
+                # It restores the groups that it had added, the first time that it is called.
+                if is_a(callback, "BaseFinetuning"):
                     callback.on_fit_start(trainer, trainer.lightning_module)
             self._install_loaders(trainer, self._checkpoint)
             self._keep_own_schedules(self._checkpoint)
