@@ -207,6 +207,8 @@ class Session(Callback):
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         patience = _CLOSING_PATIENCE if isinstance(exception, worker.Stopped) else _CHECKPOINT_PATIENCE
+        if worker.current() and not isinstance(exception, worker.Stopped):
+            self.announcer.speaks = False  # the cause comes first, and a restart replays the steps that lack figures
         # A launch may yet start again, so its driver says when the run has ended.
         self._close(trainer, "running" if worker.current() else "failed", patience)
 
@@ -234,6 +236,6 @@ class Session(Callback):
         except (OSError, RunFolderError) as error:
             self.announcer.warn(f"the run folder cannot be written ({error})")
             return
-        if dropped or self.announcer.warned:
+        if self.announcer.speaks and (dropped or self.announcer.warned):
             cause = f" Ray would not stay up: {met.relay.failure}" if met.relay and met.relay.failure else ""
             logger.warning("raygrad dropped the figures of %d steps.%s", dropped, cause)

@@ -111,7 +111,7 @@ def read(arguments: list[str]) -> Job:
         launch["num_workers"] = (int(devices) if str(devices).isdigit() else 1) * trainer.num_nodes
     if launch["use_gpu"] is None and trainer.accelerator != "auto":
         launch["use_gpu"] = trainer.accelerator in ("gpu", "cuda")
-    return Job(config, reader.parser.dump(config, skip_none=False), launch)
+    return Job(config, reader.parser.dump(config, skip_unset=False), launch)
 
 
 def train(config: Namespace) -> None:

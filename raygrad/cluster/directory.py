@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,11 +33,14 @@ class Directory:
         )
         return cls(here, tuple(landmarks), tuple(str(here / entry) for entry in sys.path))
 
-    def enter(self, driver: Driver) -> None:
+    def enter(self, driver: Driver, cleanup: ExitStack) -> None:
         """A node that does not see it gets a copy."""
         path = self.path
         if not (path.is_dir() and all((path / name).exists() for name in self.landmarks)):
-            path = Path(tempfile.mkdtemp(prefix="raygrad-directory-"))
+            path = Path(
+                cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raygrad-", ignore_cleanup_errors=True))
+            )
+            cleanup.callback(os.chdir, path.parent)  # a traceback cannot be written from a directory that is gone
             with tarfile.open(fileobj=io.BytesIO(driver.call(pack, self.path))) as archive:
                 archive.extractall(path, filter="data")
             driver.tell("note", f"Some nodes do not see {self.path}, and work in a temporary copy of it.")

@@ -5,6 +5,7 @@ from typing import Any
 import ray
 from ray._private import state
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
@@ -53,8 +54,9 @@ class OneGroupTrainer(DataParallelTrainer):
 
     def _create_default_callbacks(self) -> list[Any]:
         # Without a dashboard the cleaner complains every second, and the placement group ends with the job anyway.
-        callbacks = super()._create_default_callbacks()
-        return [callback for callback in callbacks if not isinstance(callback, PlacementGroupCleanerCallback)]
+        # The other starts an actor for Ray Data, of which a launch has none.
+        unused = PlacementGroupCleanerCallback | DatasetsCallback
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, unused)]
 
     def _initialize_and_run_controller(self, **arguments: Any) -> Any:
         policy = _Policy(self.scaling_config, self._hub)

@@ -1,6 +1,7 @@
 """What runs on each of Ray Train's workers."""
 
 import contextlib
+import logging
 import os
 import socket
 import time
@@ -48,11 +49,15 @@ def work(job: Job, meeting_file: str | None) -> bytes:
     line = Line(job.hub, listens=rank == 0)
     line.tell("placed", (rank, socket.gethostname(), ray.get_runtime_context().get_node_id()))
     try:
-        with job.console.capturing(line.tell) if rank == 0 else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if rank == 0:
+                stack.enter_context(job.console.capturing(line.tell))
+            job.directory.enter(line, stack)
             return cloudpickle.dumps(_run(job, meeting_file, line))
     except BaseException as error:
         # The driver has this before the others fail for want of this rank, and so knows which came first.
         line.tell("failure", Failure(rank, _own_traceback(error), isinstance(error, ConfigurationError)))
+        logging.disable()  # or Ray prints every rank's traceback
         raise
     finally:
         line.close()
@@ -61,7 +66,6 @@ def work(job: Job, meeting_file: str | None) -> bytes:
 def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     os.environ.update(job.env)
     job.link.join_node()
-    job.directory.enter(line)
     _check_storage(job.plan)
     device_index, context = backend.join_group(job.use_gpu, meeting_file), ray.train.get_context()
     me = Worker(
@@ -76,9 +80,14 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
         line,
     )
     worker.become(me)
-    with contextlib.suppress(Stopped):
+    try:
         value = cloudpickle.loads(job.function)()
         me.outcome.value = value if me.rank == 0 else None
+    except Stopped:
+        pass
+    except SystemExit as exit:
+        if exit.code:
+            raise
     return me.outcome
 
 

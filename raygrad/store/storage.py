@@ -68,7 +68,8 @@ class Storage:
         system, root = self._open()
         for step in reversed(_steps(system, root)):
             with system.open_input_file(f"{root}/{_name(step)}") as file:
-                if zipfile.is_zipfile(file):  # torch writes a zip, whose table of contents comes last
+                # torch writes a zip, whose table of contents comes last. pyarrow cannot seek that far back in a stub.
+                if file.size() > 100 and zipfile.is_zipfile(file):
                     return step
             logger.warning("%s is cut short, and is passed over.", self.checkpoint(step))
         return None
