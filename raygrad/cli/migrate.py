@@ -7,7 +7,7 @@ from raygrad.run import Run
 
 
 def migrate(
-    run: Path = Path(),
+    run: Path,
     *,
     to: str,
     lr: float | None = None,
@@ -20,7 +20,6 @@ def migrate(
     """Change the optimizer of a live run, and print the report.
 
     Args:
-        run: The run's folder, or one above it for the newest run.
         to: The new kind of optimizer, such as lion or muon.
         lr: The rate at the switch. By default it is calibrated.
         options: Further options, as in --options.betas='[0.9, 0.95]' or --options.transfer_momentum=false.

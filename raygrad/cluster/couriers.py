@@ -132,6 +132,7 @@ class MigrationCourier:
         self._link, self._run, self._rank, self._world_size, self._on_report = link, run, rank, world_size, on_report
         self._orders: deque[MigrationOrder] = deque()
         self._seen: set[str] = set()
+        self._has_called = False
         self.unstored: dict[str, MigrationReport] = {}
         self.channel = Channel(self._exchange, 0.25, on_trouble)
         self.channel.start()
@@ -148,8 +149,10 @@ class MigrationCourier:
         self.channel.stop()
 
     def _exchange(self) -> None:
-        if self._rank != 0 and not self.unstored:
+        # Every rank calls once at first, so that its channel can tell a starting Ray from a stuck one.
+        if self._rank != 0 and self._has_called and not self.unstored:
             return
+        self._has_called = True
         post = MigrationPost(self._run, self._rank, self._world_size, self.unstored.copy())
         news: MigrationNews = self._link.call("migration", post)
         self._orders.extend(order for order in news.orders if order.id not in self._seen)
