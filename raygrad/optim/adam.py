@@ -118,7 +118,7 @@ class DistributedAdam(ShardedOptimizer):
             part.own()
         for number, pieces, tensors in part.by_group():
             group = self.param_groups[number]
-            fused.update(pieces, tensors, self._peaks(pieces) if group["amsgrad"] else [], group)
+            fused.update(pieces, tensors, self._peaks(pieces) if group["amsgrad"] else [], group, segment.cache)
 
     def _end_update(self) -> None:
         if self._fused is not None:

@@ -39,7 +39,15 @@ class FusedStep:
         lr = group["lr"]
         return dtype in _TYPES and device == self._device and (not isinstance(lr, Tensor) or lr.is_cpu)
 
-    def update(self, pieces: list[Piece], gradients: list[Tensor], peaks: list[Tensor], group: dict[str, Any]) -> None:
+    def update(
+        self,
+        pieces: list[Piece],
+        gradients: list[Tensor],
+        peaks: list[Tensor],
+        group: dict[str, Any],
+        cache: dict[Any, Any],
+    ) -> None:
+        """`cache` is the segment's, and keeps the last table of each group."""
         views = self._moments.views
         columns: list[int] = []
         for place, (piece, gradient) in enumerate(zip(pieces, gradients, strict=True)):
@@ -54,7 +62,11 @@ class FusedStep:
                 0 if piece.master is None else piece.master.data_ptr(),
                 peaks[place].data_ptr() if peaks else 0,
             )
-        table, indices, ranges = _table(tuple(columns), self._recorded, self._device, self._stream)
+        # A table holds addresses but no tensors, so it is right for whatever lies there. It stays on its stream.
+        key, slot = (columns, self._recorded, self._stream), (FusedStep, pieces[0].group)
+        if slot not in cache or cache[slot][0] != key:
+            cache[slot] = key, _table(columns, self._recorded, self._device)
+        table, indices, ranges = cache[slot][1]
         self._ranges[:, indices] = ranges
         blocks, self._recorded = int(ranges[1, -1]) - self._recorded, int(ranges[1, -1])
         if not blocks:
@@ -102,9 +114,7 @@ class FusedStep:
             return merge(self._partials.view(-1, record.WIDTH)).view(2, -1, record.WIDTH)
 
 
-# A table holds addresses but no tensors, so it is right for whatever lies there. It stays on the stream that made it.
-@functools.lru_cache(maxsize=4096)
-def _table(columns: tuple[int, ...], first_record: int, device: torch.device, stream: int) -> tuple[Tensor, Any, Any]:
+def _table(columns: list[int], first_record: int, device: torch.device) -> tuple[Tensor, Any, Any]:
     sizes, indices, *addresses = np.fromiter(columns, np.int64, len(columns)).reshape(-1, 8).T
     blocks = -(-sizes // BLOCK)
     stops = blocks.cumsum()

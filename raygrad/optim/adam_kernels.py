@@ -76,7 +76,7 @@ def adam_step(
                 master_at = _start(column, MASTER * pieces, offset, tl.float32, PLAIN) + lanes
                 master = tl.load(master_at, inside, 0.0)
                 weights = tl.where(master.to(WEIGHT_TYPE).to(tl.float32) == old, master, old)
-            gradient += coupled_decay * weights
+            gradient = tl.where(coupled_decay != 0, gradient + coupled_decay * weights, gradient)  # 0 * -inf is NaN
             m += rest1 * (gradient - m)
             v = v * beta2 + rest2 * gradient * gradient
             peak = v

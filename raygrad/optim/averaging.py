@@ -2,8 +2,10 @@
 
 import functools
 import gc
+import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +16,7 @@ from raygrad.optim.piece import flat
 from raygrad.torch_private import parameters_of_reducer
 
 _CHUNK = 1 << 18
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Equal gradients on this many steps are no coincidence.
 _STEPS_BEFORE_HINT = 10
@@ -58,6 +60,13 @@ class Detector:
                     "average_gradients=False to save comparing them on every step."
                 )
         return bool(self.verdict)
+
+
+def first_unequal(parameters: Sequence[Tensor], peers: Peers) -> Tensor | None:
+    """The first whose weights are not the same on all ranks. A collective."""
+    own = np.array(_fingerprints([parameter.detach() for parameter in parameters]), np.int64)
+    highest, inverted_lowest = np.split(peers.maximum(np.concatenate([own, ~own])), 2)
+    return next(itertools.compress(parameters, highest != ~inverted_lowest), None)
 
 
 def _reduced_by_ddp() -> set[int]:

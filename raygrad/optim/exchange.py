@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raygrad.errors import CollectiveError, ConfigurationError
 from raygrad.optim import collective, paired
-from raygrad.optim.averaging import Detector
+from raygrad.optim.averaging import Detector, first_unequal
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.peers import Peers
 from raygrad.optim.piece import real
@@ -20,6 +20,9 @@ from raygrad.optim.shard import Segment, Shard
 
 # What a rank knows of a parameter's gradient. The largest over the ranks counts.
 ABSENT, PRESENT, CHANGED_AFTER_SENDING, SPARSE = range(4)
+
+# The buckets of weights that a GPU stages at a time.
+IN_FLIGHT = 3
 
 
 def transport_for(device: torch.device) -> ModuleType:
@@ -40,9 +43,10 @@ class Exchange:
     def __init__(self, shard: Shard, average: bool | None, wire_dtype: torch.dtype | None) -> None:
         self._shard, self.average, self.wire_dtype = shard, average, wire_dtype
         self.detector = Detector()
+        self.may_have_scaler = True
         self.current: Gradients | None = None
         self._stamp: object = None
-        self._checksum: int | None = None
+        self._checksum = -1
         self._order: list[int] = []
         self._hooks: list[tuple[Any, Any]] = []
         self._hooked_for: list[set[int]] = []
@@ -82,7 +86,10 @@ class Exchange:
         marks = np.array([ABSENT if g is None else SPARSE if g.layout != torch.strided else PRESENT for g in gradients])
         try:
             if peers is not None:
-                self._check_layout(peers)
+                if self._listening_to is None:
+                    self._check_layout(peers)
+                else:
+                    self._start_remaining(peers)
                 marks, order = self._agree(marks.astype(np.int64), peers)
             if (marks == SPARSE).any():
                 raise refuse_sparse(shard.parameters[marks.argmax()])
@@ -107,7 +114,11 @@ class Exchange:
             yield part
             if peers:
                 gatherings[place].send()
-        for gathering in gatherings:
+            # Frees its staging. On a GPU, waiting only orders the streams.
+            if peers and place >= IN_FLIGHT and segments[place - IN_FLIGHT].device.type != "cpu":
+                gatherings[place - IN_FLIGHT].wait()
+                gatherings[place - IN_FLIGHT] = None
+        for gathering in filter(None, gatherings):
             gathering.wait()
         for segment in segments:
             segment.push()
@@ -118,20 +129,32 @@ class Exchange:
         return self.detector.must_average([each for s in self._shard.segments for each in s.parameters], peers)
 
     def _check_layout(self, peers: Peers) -> None:
+        """On every step, and in a message of fixed size: gloo aborts the process if two ranks' sizes differ."""
         shard = self._shard
-        if self._stamp is shard.stamp:
-            return
+        checksum = self._checksum if self._stamp is shard.stamp else shard.checksum()
+        if not peers.all_equal(checksum):
+            raise CollectiveError(
+                "The ranks' optimizers differ in their parameters' number, order, sizes, dtypes or requires_grad. "
+                "Build the same optimizer on every rank, and freeze or unfreeze on all at the same step."
+            )
         # One rank alone may have moved its tensors. The checksum changes on all.
-        if (checksum := shard.checksum()) != self._checksum:
-            if not peers.all_equal(checksum):
-                raise CollectiveError(
-                    "The ranks' optimizers differ in their parameters' number, order, sizes, dtypes or requires_grad. "
-                    "Build the same optimizer on every rank, and freeze or unfreeze on all at the same step."
+        if checksum != self._checksum:
+            if (unequal := first_unequal(shard.parameters, peers)) is not None:
+                raise ConfigurationError(
+                    f"Cannot shard the optimizer: {shard.label(unequal)} differs between the ranks. Seed or broadcast "
+                    "the model so that they start alike, and give a rank's own parameters to a torch optimizer."
                 )
             self._checksum, self._order = checksum, list(range(len(shard.segments)))
             self.detector.reconsider()
-        self._stamp = shard.stamp
-        self.unhook()
+        if self._stamp is not shard.stamp:
+            self._stamp = shard.stamp
+            self.unhook()
+
+    def _start_remaining(self, peers: Peers) -> None:
+        """Before the host waits for the others: a rank that has started a bucket may be held until all have."""
+        for number in self._order:
+            if self._hooked_for[number] and number not in self._started:
+                self._start(number, peers)
 
     def _agree(self, marks: NDArray[np.int64], peers: Peers) -> tuple[NDArray[np.int64], list[int]]:
         """The marks of all ranks, and for the next step the order in which the slowest rank completed the buckets."""
@@ -153,7 +176,7 @@ class Exchange:
             self._start(number, peers)
             self._started[number].wait()
         parts = []
-        for segment in (segments[number] for number in sorted(self._started)):
+        for segment in (segments[number] for number in sorted(self._started) if worst[number]):
             chosen = [place for place, piece in enumerate(segment.pieces) if used[piece.index]]
             views = segment.buffer_views
             parts.append(Part(segment, [segment.pieces[p] for p in chosen], [views[p] for p in chosen], borrowed=False))
@@ -197,7 +220,8 @@ class Exchange:
 
 def _gradient_or_zeros(parameter: Tensor) -> Tensor:
     gradient = parameter.grad
-    return real(parameter.new_zeros(()).expand_as(parameter) if gradient is None else gradient)
+    is_dense = gradient is not None and gradient.layout == torch.strided
+    return real(gradient if is_dense else parameter.new_zeros(()).expand_as(parameter))  # type: ignore[arg-type]
 
 
 def _borrow(segment: Segment, gradients: Sequence[Tensor | None], used: NDArray[np.bool_]) -> Part:

@@ -37,6 +37,7 @@ class Moments:
         self.states: dict[Family, AdamState] = {}
         self.views: dict[int, Views] = {}
 
+    @torch.inference_mode(False)
     def follow(self) -> bool:
         """Make new buffers if the shard's pieces have changed. The dicts keep the old ones until `adopt`."""
         shard = self._shard

@@ -54,7 +54,13 @@ class Peers:
     def host_group(self) -> Any:
         """Carries host tensors, so that an agreement never waits for a GPU."""
         if self._host_group is None:
-            self._host_group = self._twin(backend="gloo")
+            try:
+                self._host_group = self._twin(backend="gloo")
+            except RuntimeError as error:
+                raise CollectiveError(
+                    "A sharded optimizer needs a gloo group beside the GPUs' own, and the ranks could not form one. "
+                    "Set GLOO_SOCKET_IFNAME to the network interface by which the nodes reach each other."
+                ) from error
         return self._host_group()
 
     def group_for(self, device: torch.device) -> Any:

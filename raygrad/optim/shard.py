@@ -108,6 +108,7 @@ class Shard:
         self._group_sizes: list[int] = []
         self.stamp = object()  # replaced whenever a piece is added or moves
 
+    @torch.inference_mode(False)
     def follow(self, groups: Sequence[Group], rank: int, world_size: int, rounds: Sequence[list[int]] = ()) -> None:
         """Take in whatever has changed since the last call, after placing the given `rounds`."""
         if self.segments and (rank, world_size) != (self.rank, self.world_size):
@@ -116,6 +117,7 @@ class Shard:
                 f"{rank} of {world_size}. Step, save and load it only while its process group is initialised."
             )
         self.rank, self.world_size = rank, world_size
+        self._groups = groups
         self._follow_groups(groups)
         for segment in self.segments:
             if segment.has_moved():
@@ -126,6 +128,9 @@ class Shard:
         self._place(
             [n for n in self._unplaced if parameters[n].requires_grad or parameters[n].grad is not None], groups
         )
+
+    def label(self, parameter: Tensor) -> str:
+        return label(self._groups, parameter)
 
     def cuts(self) -> dict[int, list[int]]:
         """For each placed parameter: rank r owns its elements cuts[r] to cuts[r + 1]."""

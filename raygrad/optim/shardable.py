@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from raygrad.errors import ConfigurationError
@@ -88,7 +90,20 @@ def obstacle(groups: Sequence[Group]) -> str | None:
                 seen.add(id(parameter))
                 continue
             return f"{label(groups, parameter)} {problem}"
+    if pair := _sharing_memory(parameters_in(groups)):
+        first, second = (label(groups, parameter) for parameter in pair)
+        return f"{first} shares memory with {second}. Tie weights by using one Parameter in both places."
     return None
+
+
+def _sharing_memory(parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
+    def end(tensor: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    held = [each for each in parameters if not is_lazy(each) and each.numel() and not each.is_meta]
+    held.sort(key=lambda each: (str(each.device), each.data_ptr()))
+    return next(((a, b) for a, b in pairwise(held) if a.device == b.device and end(a) > b.data_ptr()), None)
 
 
 for _name in ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "NAdam", "RAdam", "Adamax"):

@@ -1,5 +1,6 @@
 """Runs a torch optimizer on this rank's pieces of the parameters."""
 
+import copy
 import inspect
 import itertools
 import warnings
@@ -76,7 +77,7 @@ class ShardedOptimizer(Optimizer):
         check_gradient_dtype(gradient_dtype)
         self.optimizer_class = optimizer_class
         self.max_grad_norm, self.process_group = max_grad_norm, process_group
-        self.timeout = 60.0
+        self.timeout: float = getattr(self, "timeout", 60.0)
         self.clipped_norm: Tensor | None = None
         self.measure_steps = False
         self.step_records: Tensor | None = None
@@ -161,16 +162,18 @@ class ShardedOptimizer(Optimizer):
         exchange = self.exchange
         if exchange.current is not None or self.defaults.get("fused"):
             return True
-        if self.world_size == 1 or exchange.average is False:
+        if self.world_size == 1 or exchange.average is False or not exchange.may_have_scaler:
             return False
-        return not any(exchange.detector.wrapped(shardable.parameters_in(self.param_groups)))
+        trained = [each for each in shardable.parameters_in(self.param_groups) if each.requires_grad]
+        return bool(exchange.detector.verdict) or not all(exchange.detector.wrapped(trained))
 
     def _heed_scaler(self, gradients: Gradients, scaler: torch.amp.GradScaler | None) -> None:
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scaler is not None:
             findings = torch_private.scaler_findings(scaler, self)
-            if findings:
-                overflow = sum(flag.to(gradients.device) for flag in findings.values())
+            if torch_private.has_unscaled(scaler, self):
+                nothing = torch.zeros((), device=gradients.device)
+                overflow = sum((flag.to(gradients.device) for flag in findings.values()), nothing)
             elif not gradients.is_unscaled:
                 scale = torch_private.loss_scale(scaler)
             findings.clear()
@@ -290,6 +293,18 @@ class ShardedOptimizer(Optimizer):
         self.shard.follow(self.param_groups, *place_in(self.process_group), rounds)
 
     def __getstate__(self) -> State:
+        if self.world_size > 1 and self.state:
+            warnings.warn(
+                "Pickling a sharded optimizer keeps only this rank's shard. Save its state_dict().", stacklevel=2
+            )
+        return self._own_state()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedOptimizer":
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self._own_state(), memo))
+        return twin
+
+    def _own_state(self) -> State:
         exchange = self.exchange
         settings = (self.max_grad_norm, self.process_group, exchange.average, exchange.wire_dtype)
         own = {"optimizer_class": self.optimizer_class, "settings": settings, "shard": self.local_state_dict()}

@@ -40,8 +40,10 @@ def pack_groups(groups: Sequence[State]) -> list[State]:
 
 def local_entries(optimizer: "ShardedOptimizer") -> dict[int, State]:
     """The state of this rank's pieces that have any, and their masters, by parameter. Nothing is copied."""
+    # Masters are left as they are: the weights may be swapped out just now, for an average say.
+    optimizer.follow()
     entries = {}
-    for piece in optimizer.pieces:
+    for piece in optimizer.shard.pieces.values():
         entry = optimizer.state.get(piece.parameter, {}) | ({} if piece.master is None else {MASTER: piece.master})
         if entry:
             entries[piece.index] = entry
@@ -185,6 +187,7 @@ def check_entries(optimizer: "ShardedOptimizer", entries: dict[int, State], as_r
                 )
 
 
+@torch.inference_mode(False)
 def install(
     optimizer: "ShardedOptimizer",
     groups: Sequence[State],

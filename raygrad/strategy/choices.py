@@ -67,6 +67,10 @@ def _needs_for_all_reduce(trainer: Any, optimizers: list[Optimizer], has_comm_ho
     if has_comm_hook:
         yield "a ddp_comm_hook is set"
     yield from gradient_hooks(trainer)
+    held = {each for optimizer in optimizers for each in shardable.parameters_in(optimizer.param_groups)}
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and parameter not in held:
+            yield f"{name!r} requires a gradient but is in no optimizer"
     for optimizer in optimizers:
         if not isinstance(optimizer, ShardedOptimizer):
             yield f"{type(optimizer).__name__} is not sharded"
@@ -82,8 +86,20 @@ def gradient_hooks(trainer: Any) -> Iterator[str]:
     """The overridden hooks that may read or edit `.grad` after backward."""
     owners = [(trainer.lightning_module, _MODULE_HOOKS), (trainer.precision_plugin, _PRECISION_HOOKS)]
     for owner, hooks in [*owners, *((callback, _CALLBACK_HOOKS) for callback in trainer.callbacks)]:
-        if not getattr(owner, "leaves_gradients_alone", False):
-            yield from (f"{type(owner).__name__} overrides {hook}" for hook in hooks if _is_foreign(owner, hook))
+        for hook in hooks:
+            if _is_foreign(owner, hook) and not _is_vouched_for(owner, hook):
+                yield f"{type(owner).__name__} overrides {hook}"
+
+
+def _is_vouched_for(owner: object, hook: str) -> bool:
+    """A class's `leaves_gradients_alone` does not speak for a hook that a user's subclass overrides."""
+    if _package(getattr(owner, hook)) != "raygrad":
+        for names in map(vars, (owner, *type(owner).__mro__)):
+            if "leaves_gradients_alone" in names:
+                break
+            if hook in names:
+                return False
+    return getattr(owner, "leaves_gradients_alone", False)
 
 
 def _is_foreign(owner: object, hook: str) -> bool:
@@ -91,4 +107,5 @@ def _is_foreign(owner: object, hook: str) -> bool:
 
 
 def _package(function: object) -> str:
+    function = getattr(function, "func", function)  # a partial
     return (getattr(function, "__module__", None) or "").partition(".")[0]

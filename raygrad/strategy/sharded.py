@@ -113,6 +113,7 @@ class _Sharding(_Base):
             if self._may_scatter():
                 self.model, self.averages_in_grad = Replica(self.model), False  # type: ignore[arg-type]
             self._settle()
+            self._is_settled = False  # hooks may yet be registered, up to the first batch
 
     def _may_scatter(self) -> bool:
         assert self.lightning_module is not None
@@ -125,6 +126,9 @@ class _Sharding(_Base):
         self._is_settled = True
         for optimizer in self._sharded():
             optimizer.exchange.average = None if self.averages_in_grad else True
+            optimizer.exchange.may_have_scaler = getattr(self.precision_plugin, "scaler", None) is not None
+            if (timeout := ddp_options(self).timeout) not in (None, torch.distributed.constants.default_pg_timeout):
+                optimizer.timeout = max(optimizer.timeout, timeout.total_seconds())
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:

@@ -350,6 +350,7 @@ def test_a_process_group_limits_who_takes_part(ranks):
 def refusals():
     from torch.distributed.fsdp import fully_shard
 
+    torch.manual_seed(0)
     table = torch.nn.Embedding(4, 2, sparse=True)
     optimizer = DistributedAdam(table.named_parameters(prefix="table"))
     if dist.get_rank() == 1:

@@ -139,6 +139,17 @@ def test_measuring_changes_no_weight(run):
     run(measured_or_not)
 
 
+def masked(device):
+    weight = torch.full((3,), -torch.inf, device=device, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    DistributedAdamW([weight]).step()
+    return weight.tolist()
+
+
+def test_an_infinite_weight_stays_so(run):
+    assert run(masked) == [-torch.inf] * 3
+
+
 def compiled(dtype, measure):
     parameters = make_parameters([(3, 2048), (5,)], dtype)
     optimizer = DistributedAdamW(parameters, fused=True)

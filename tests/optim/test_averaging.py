@@ -41,12 +41,12 @@ def train(home, average=None, same_batches=0, unfreeze_at=None):
             dist.all_reduce(parameter.grad.div_(size))
         with (
             mock.patch.object(paired, "Reduction", wraps=paired.Reduction) as reduction,
-            mock.patch.object(averaging, "_fingerprints", wraps=averaging._fingerprints) as fingerprints,
+            mock.patch.object(ours.exchange.detector, "wrapped", wraps=ours.exchange.detector.wrapped) as comparison,
         ):
             ours.step()
         reference.step()
         sent += [step] * reduction.called
-        compared += [step] * fingerprints.called
+        compared += [step] * comparison.called
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
     return sent, compared
 

@@ -11,7 +11,7 @@ import raygrad
 from raygrad.optim import layout
 from raygrad.optim.handover import shard_in_place
 from raygrad.optim.peers import Peers, peers_in
-from tests.optim.support import SHAPES, assert_same, make_parameters, small_buckets, step_both
+from tests.optim.support import SHAPES, assert_same, make_parameters, parameters_of, small_buckets, step_both
 
 
 def trained_on(group, device):
@@ -23,6 +23,14 @@ def trained_on(group, device):
         ours.process_group, ours.max_grad_norm = group, 0.5
         step_both(ours, reference, range(3), lambda index, step, rank: (index + step + rank) % 3 > 0, 0.5)
         assert_same(ours, reference)
+
+        used = parameters_of(ours)[dist.get_rank() :]
+        ours.zero_grad()
+        ours.before_backward()
+        sum(parameter.sum() for parameter in used).backward()
+        ours.after_backward()
+        for piece in ours.pieces:
+            assert (ours.gradient_pieces()[piece.index] == (1 if piece.index else 0.5)).all()
 
 
 def on_nccl():

@@ -1,6 +1,7 @@
 """ShardedStrategy against Lightning's DDPStrategy, on the same model and data."""
 
 import copy
+import datetime
 import functools
 import pickle
 from unittest import mock
@@ -175,7 +176,8 @@ def overlap():
     model = Model()
     model.table.weight.register_post_accumulate_grad_hook(lambda _: events.append("backward ends"))
     with mock.patch.object(paired, "Reduction", lambda *args: events.append("sent") or start(*args)):
-        trainer = fit(model, ShardedStrategy(), max_steps=2)
+        trainer = fit(model, ShardedStrategy(timeout=datetime.timedelta(hours=2)), max_steps=2)
+    assert trainer.optimizers[0].timeout == 7200
     buckets = len(trainer.optimizers[0].shard.segments)
     assert buckets > 2
     assert events[-buckets - 1 :] == ["sent"] * (buckets - 1) + ["backward ends", "sent"]
@@ -248,6 +250,27 @@ def with_signs():
     return {"callbacks": [Signs()]}
 
 
+def all_but_one(parameters):
+    return adamw(list(parameters)[:-1])
+
+
+class Vouched(lightning.Callback):
+    leaves_gradients_alone = True
+
+
+class Heir(Vouched):
+    on_after_backward = Signs.on_after_backward
+
+
+def with_heir():
+    return {"callbacks": [Heir()]}
+
+
+class LateHook(Model):
+    def on_train_start(self):
+        self.optimizer.register_step_pre_hook(lambda *_: None)
+
+
 def hooked(parameters):
     (optimizer := adamw(parameters)).register_step_post_hook(lambda *_: None)
     return optimizer
@@ -267,6 +290,9 @@ def keeps_all_reduce(make_model, options):
         (OwnClipping, dict, "OwnClipping overrides on_before_optimizer_step"),
         (Manual, dict, "optimization is manual"),
         (Model, with_signs, "Signs overrides on_after_backward"),
+        (Model, with_heir, "Heir overrides on_after_backward"),
+        (LateHook, dict, "the optimizer has step hooks"),
+        (functools.partial(Model, all_but_one), dict, "'head.bias' requires a gradient but is in no optimizer"),
         (functools.partial(Model, hooked), dict, "the optimizer has step hooks"),
     ],
 )
@@ -276,8 +302,15 @@ def test_code_that_may_touch_grad_gets_the_whole_average_and_one_line(ranks, mak
     assert others == []
 
 
-def matrices_by_muon(parameters):
-    return torch.optim.Muon([parameter for parameter in parameters if parameter.ndim == 2], lr=0.01)
+class OnlyMatrices(Model):
+    def __init__(self):
+        super().__init__(lambda parameters: torch.optim.Muon([each for each in parameters if each.ndim == 2], lr=0.01))
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter.ndim == 2)
+
+
+def test_torchs_muon_is_sharded(ranks):
+    ranks(2).run(scatters_like_ddp, OnlyMatrices)
 
 
 KINDS = {
@@ -290,7 +323,6 @@ KINDS = {
     "adamax": functools.partial(torch.optim.Adamax, eps=1e-3),
     "adafactor": torch.optim.Adafactor,
     "lion": raygrad.Lion,
-    "torch's muon": matrices_by_muon,
     "muon": raygrad.Muon,
 }
 
