@@ -37,7 +37,7 @@ def launch(
     use_gpu: bool | None = False,
     cpus_per_worker: int | None = None,
     address: str | None = None,
-    env: Mapping[str, str | int] | None = None,
+    env: Mapping[str, str | bool | int] | None = None,
     storage_path: str | Path = RUNS_FOLDER,
     name: str | None = None,
     resume: bool = False,
@@ -92,7 +92,9 @@ def launch(
     storage, launch_id = Storage.at(os.fspath(storage_path), name or new_name()), uuid.uuid4().hex
     saving = checkpoint_steps, checkpoint_minutes, keep_checkpoints
     plan = worker.Plan(launch_id, socket.gethostname(), os.getpid(), storage, *saving)
-    variables = {variable: str(value) for variable, value in (env or {}).items()}
+    variables = {
+        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in (env or {}).items()
+    }
     with claimed(storage, launch_id, resume, config):
         from raygrad.cluster.train import Request, run_workers  # Ray takes a second to import
 

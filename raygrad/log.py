@@ -1,5 +1,6 @@
 """The logger for everything that raygrad says to a person."""
 
+import contextlib
 import logging
 import sys
 
@@ -9,7 +10,8 @@ class _UnlessConfigured(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not (logger.propagate and any(map(_prints, logging.getLogger().handlers))):
-            print(self.format(record), file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):  # a closed pipe must not end what was being reported
+                print(self.format(record), file=sys.stderr, flush=True)
 
 
 def _prints(handler: logging.Handler) -> bool:

@@ -41,13 +41,13 @@ def _launched(original: Callable[..., None]) -> Callable[..., None]:
         me.outcome.fits += 1
         call = inspect.signature(original).bind(trainer, *args, **kwargs)
         voters = Voters(dist.new_group(backend="gloo") if me.world_size > 1 else None)
-        step = voters.gather(me.storage.newest_checkpoint() if me.rank == 0 else None)[0]
+        step, is_over = voters.gather(_look_back(me) if me.rank == 0 else (None, False))[0]
         if step is not None:
             # This launch wrote it, from objects that the user's own code made.
             weights_only = call.arguments.get("weights_only") or False
             call.arguments.update(ckpt_path=_local_checkpoint(me, voters, step), weights_only=weights_only)
             me.outcome.checkpoint = me.storage.checkpoint(step)
-        keeper = Keeper(trainer, me, voters, weights_only=call.arguments.get("weights_only") is not False)
+        keeper = Keeper(trainer, me, voters, is_over, weights_only=call.arguments.get("weights_only") is not False)
         Session.added_to(trainer).configure(host=me.plan.host, pid=me.plan.pid)
         trainer.callbacks.append(ends := _Ends(keeper))
         try:
@@ -81,6 +81,18 @@ def _check_strategy(trainer: Any, me: worker.Worker) -> None:
     )
 
 
+def _look_back(me: worker.Worker) -> tuple[int | None, bool]:
+    """The step of this fit's newest checkpoint, and whether the next fit had begun after it."""
+    _check_owner(me)
+    step = me.storage.newest_checkpoint()
+    return step, step is not None and me.next_fit_has_begun()
+
+
+def _check_owner(me: worker.Worker) -> None:
+    if not me.plan.storage.is_owned_by(me.plan.id):
+        raise ConfigurationError(f"Another launch has taken {me.plan.storage} over. Give each a name of its own.")
+
+
 def _download(me: worker.Worker) -> Path:
     return Path(tempfile.gettempdir(), f"raygrad-{me.plan.id}-{me.node_rank}.ckpt")
 
@@ -99,9 +111,9 @@ def _local_checkpoint(me: worker.Worker, voters: Voters, step: int) -> str:
 class Keeper(Position):
     """Saves when it is time. Rank 0's clock and the driver's wish reach all ranks at one batch, by the mailbox."""
 
-    def __init__(self, trainer: Any, me: worker.Worker, voters: Voters, weights_only: bool) -> None:
+    def __init__(self, trainer: Any, me: worker.Worker, voters: Voters, is_over: bool, weights_only: bool) -> None:
         super().__init__(trainer, weights_only)
-        self._me, self._voters = me, voters
+        self._me, self._voters, self._is_over = me, voters, is_over
         self._mailbox = Mailbox[str](voters)
         self._ordered: set[str] = set()
         self._posted: set[str] = set()
@@ -111,7 +123,8 @@ class Keeper(Position):
     def on_restored(self, checkpoint: dict[str, Any]) -> None:
         super().on_restored(checkpoint)
         # A fit that had stopped early stays finished when a later part of the function fails.
-        if checkpoint.get(position.KEY, {}).get("finished_in") == (self._me.plan.id, self._me.outcome.fits):
+        finished_in = checkpoint.get(position.KEY, {}).get("finished_in")
+        if self._is_over or finished_in == (self._me.plan.id, self._me.outcome.fits):
             self._trainer.should_stop = True
 
     def begin(self) -> None:
@@ -155,6 +168,7 @@ class Keeper(Position):
         if me.rank == 0:
             if me.storage.url:
                 try:
+                    _check_owner(me)
                     me.driver.call(me.plan.storage.upload)
                 except OSError as error:
                     logger.warning("The run folder could not be uploaded to %s: %s", me.plan.storage, error)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import lightning as L
+import torch
 from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
@@ -16,6 +17,7 @@ from raygrad.cli import fit_parser
 from raygrad.cluster import worker
 from raygrad.errors import ConfigurationError
 
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 _OWN_KEYS = ("model_class", "data_class", "monitors")
 _DDP: dict[str, dict[str, Any]] = {"auto": {}, "ddp": {}, "ddp_spawn": {}} | {
     f"{start}_find_unused_parameters_{flag}": {"find_unused_parameters": flag == "true"}
@@ -52,7 +54,7 @@ class _Reader(LightningCLI):
         parser.add_argument(
             "--launch.num_workers",
             type=int | tuple[int, int] | None,
-            help="A number, or [least, most]. By default trainer.devices times trainer.num_nodes, or 1.",
+            help="A number, or [least, most]. By default trainer.devices times trainer.num_nodes.",
         )
         parser.add_argument("--launch.monitors", type=bool, default=True, help="Add raygrad's three callbacks.")
         _add_classes(parser)
@@ -107,11 +109,37 @@ def read(arguments: list[str]) -> Job:
     config, trainer = reader.config, reader.config.trainer
     launch = {name: value for name, value in vars(config.launch).items() if name not in _OWN_KEYS}
     if launch["num_workers"] is None:
-        devices = len(trainer.devices) if isinstance(trainer.devices, list) else trainer.devices
-        launch["num_workers"] = (int(devices) if str(devices).isdigit() else 1) * trainer.num_nodes
+        launch["num_workers"] = _devices_a_node(trainer.devices, trainer.accelerator, launch["use_gpu"])
+        launch["num_workers"] *= trainer.num_nodes
     if launch["use_gpu"] is None and trainer.accelerator != "auto":
         launch["use_gpu"] = trainer.accelerator in ("gpu", "cuda")
-    return Job(config, reader.parser.dump(config, skip_unset=False), launch)
+    shown = config.clone()
+    shown.launch.env = config.launch.env and {
+        name: "<not saved>" if _SECRET.search(name) else value for name, value in config.launch.env.items()
+    }
+    return Job(config, reader.parser.dump(shown, skip_unset=False), launch)
+
+
+def _devices_a_node(devices: Any, accelerator: Any, use_gpu: bool | None) -> int:
+    """As Lightning would count them."""
+    if isinstance(devices, str) and "," in devices:
+        devices = [index.strip() for index in devices.split(",") if index.strip()]
+    if isinstance(devices, list):
+        if sorted(map(str, devices)) != sorted(map(str, range(len(devices)))):
+            raise ConfigurationError(
+                f"trainer.devices={devices} cannot be kept to, since Ray hands out the GPUs. "
+                "Choose them with CUDA_VISIBLE_DEVICES, and give launch.num_workers."
+            )
+        return len(devices)
+    if str(devices).isdigit():
+        return int(devices)
+    if use_gpu is False or (accelerator == "cpu" and not use_gpu):
+        return 1
+    if not torch.cuda.device_count() and (use_gpu or accelerator != "auto"):
+        raise ConfigurationError(
+            f"trainer.devices={devices} means every GPU, and this machine has none to count. Give launch.num_workers."
+        )
+    return torch.cuda.device_count() or 1
 
 
 def train(config: Namespace) -> None:

@@ -40,8 +40,15 @@ def optimizer_path(name: str) -> str:
     return name if is_path else _OPTIMIZERS.get(name.removeprefix("torch.optim.").lower(), name)
 
 
+class _Quoting(yaml.SafeDumper):  # type: ignore[misc]
+    """Unquoted, a string such as '1e3' would come back as a number."""
+
+
+_Quoting.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, style='"'))
+
+
 class Parser(LightningArgumentParser):
     def parse_path(self, path: Any, **options: Any) -> jsonargparse.Namespace:  # type: ignore[override]
-        text = yaml.safe_dump(load(path), sort_keys=False)
+        text = yaml.dump(load(path), Dumper=_Quoting, sort_keys=False)
         with jsonargparse.Path(path).relative_path_context():
             return self.parse_string(text, **options)

@@ -12,6 +12,7 @@ import ray
 
 from raygrad.cluster import janitor, processes
 from raygrad.cluster.embedded import embedded_ray
+from raygrad.cluster.interrupts import SIGNALS
 from raygrad.cluster.room import is_listening
 from raygrad.errors import ConfigurationError, LaunchError
 
@@ -32,8 +33,8 @@ def connected(address: str | None, cpus: int) -> Iterator[Path | None]:
     with ExitStack() as stack:
         stack.enter_context(processes.environment(**_TRAIN_SETTINGS))
         if threading.current_thread() is threading.main_thread():
-            # Ray takes both over, and never gives them back.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            # Ray and the launch take them over, and never give them back.
+            for number in SIGNALS:
                 stack.callback(signal.signal, number, signal.getsignal(number))
         scratch = None
         if ray.is_initialized():

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 
 STREAMS = ("stdout", "stderr")
 _TERMINAL_VARIABLES = ("TERM", "COLORTERM", "NO_COLOR", "FORCE_COLOR")
@@ -56,7 +56,8 @@ class Console:
         self._mid_line = not text.endswith("\n") if text else self._mid_line
         stream = getattr(sys, name)
         encoding = stream.encoding or "utf-8"
-        print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
+        with suppress(OSError):  # Ctrl-C also ends a `| tee`, and the ranks have yet to save
+            print(text.encode(encoding, "replace").decode(encoding), end="", file=stream, flush=True)
 
     def end_line(self) -> None:
         """Before the driver speaks: a progress bar leaves its line open, and the cursor hidden."""

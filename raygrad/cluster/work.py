@@ -83,6 +83,11 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     try:
         value = cloudpickle.loads(job.function)()
         me.outcome.value = value if me.rank == 0 else None
+        if me.rank == 0 and me.outcome.fits and me.next_fit_has_begun():
+            raise ConfigurationError(
+                f"The function called fit {me.outcome.fits} times, and more often before the restart. Fits are matched "
+                "to checkpoints by their order: call each one again, and a finished one will return at once."
+            )
     except Stopped:
         pass
     except SystemExit as exit:

@@ -69,6 +69,10 @@ class Worker:
         """Of the current fit."""
         return self.plan.storage.of_fit(self.outcome.fits)
 
+    def next_fit_has_begun(self) -> bool:
+        """Before a restart."""
+        return self.driver.call(self.plan.storage.of_fit(self.outcome.fits + 1).is_taken)
+
 
 _current: Worker | None = None
 

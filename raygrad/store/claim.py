@@ -33,14 +33,13 @@ def claimed(storage: Storage, launch_id: str, resume: bool, config: str | None) 
                 )
             if config is not None:
                 _keep_config(storage.folder, config)
-            if storage.url:  # something to upload: a store that refuses writes is found out before training is lost
-                files.write_bytes(storage.folder / "last-launch", launch_id.encode())
+            storage.claim(launch_id)
             storage.upload()
             marker(storage, launch_id).touch()
         except OSError as error:
             raise LaunchError(f"The run cannot be kept in {storage}: {error}") from error
         stack.callback(marker(storage, launch_id).unlink, missing_ok=True)
-        stack.callback(storage.upload)
+        stack.callback(lambda: storage.is_owned_by(launch_id) and storage.upload())
         try:
             yield
         except BaseException as error:

@@ -4,7 +4,6 @@ import contextlib
 import re
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from os import fstat, fsync
@@ -22,6 +21,7 @@ from raygrad.store.manifest import FILE_NAME, RUNS_FOLDER, Manifest
 
 _CHECKPOINTS = "checkpoints"
 _CHECKPOINT = re.compile(r"step-(\d+)\.ckpt")
+_OWNER = ".owner"
 _UPLOADED = ".uploaded.json"
 
 
@@ -58,7 +58,8 @@ class Storage:
 
     def is_taken(self) -> bool:
         system, root = self._open()
-        return bool(self.runs()) or any(info.base_name == FILE_NAME for info in _list(system, root, recursive=True))
+        names = (info.base_name for info in _list(system, root, recursive=True))
+        return bool(self.runs()) or any(name == FILE_NAME or _CHECKPOINT.fullmatch(name) for name in names)
 
     def checkpoint(self, step: int) -> str:
         return f"{self}/{_name(step)}"
@@ -66,13 +67,27 @@ class Storage:
     def newest_checkpoint(self) -> int | None:
         """The step of the newest that is whole."""
         system, root = self._open()
-        for step in reversed(_steps(system, root)):
-            with system.open_input_file(f"{root}/{_name(step)}") as file:
-                # torch writes a zip, whose table of contents comes last. pyarrow cannot seek that far back in a stub.
-                if file.size() > 100 and zipfile.is_zipfile(file):
-                    return step
+        for step in reversed(steps := _steps(system, root)):
+            if _is_whole(system, f"{root}/{_name(step)}"):
+                return step
             logger.warning("%s is cut short, and is passed over.", self.checkpoint(step))
+        if steps:
+            raise ConfigurationError(f"No checkpoint in {self} is whole. Remove them to start again from step 0.")
         return None
+
+    def claim(self, launch_id: str) -> None:
+        """An object store has no locks, so the last launch to start owns the run."""
+        if self.url:
+            system, root = self._open()
+            with system.open_output_stream(f"{root}/{_OWNER}") as stream:
+                stream.write(launch_id.encode())
+
+    def is_owned_by(self, launch_id: str) -> bool:
+        if not self.url:
+            return True
+        system, root = self._open()
+        with system.open_input_stream(f"{root}/{_OWNER}") as stream:
+            return bool(stream.read() == launch_id.encode())
 
     def write_checkpoint(self, step: int, write: Callable[[BinaryIO], None], keep: int) -> None:
         """It gets its name only when it is whole, and only then are older ones removed."""
@@ -94,8 +109,11 @@ class Storage:
                 partial.replace(self.folder / _name(step))
             finally:
                 partial.unlink(missing_ok=True)
-        for old in [each for each in _steps(system, root) if each <= step][:-keep]:
-            system.delete_file(f"{root}/{_name(old)}")
+        for path in [f"{root}/{_name(each)}" for each in reversed(_steps(system, root)) if each <= step]:
+            if keep and _is_whole(system, path):
+                keep -= 1
+            else:
+                system.delete_file(path)
 
     def download_checkpoint(self, step: int, target: Path) -> None:
         system, root = self._open()
@@ -131,7 +149,7 @@ class Storage:
         system, root = self._open()
         paths = [PurePosixPath(info.path).relative_to(root) for info in _list(system, root, recursive=True)]
         with tempfile.TemporaryDirectory() as scratch:
-            for path in (path for path in paths if _CHECKPOINTS not in path.parts):
+            for path in (path for path in paths if _CHECKPOINTS not in path.parts and path.name != _OWNER):
                 with system.open_input_stream(f"{root}/{path}") as stream:
                     files.write_bytes(Path(scratch, path), stream.read())
             if _last_start(Storage(Path(scratch))) > _last_start(self):
@@ -164,6 +182,12 @@ def _list(system: fs.FileSystem, folder: str, recursive: bool = False) -> list[f
 def _steps(system: fs.FileSystem, root: str) -> list[int]:
     names = (info.base_name for info in _list(system, f"{root}/{_CHECKPOINTS}"))
     return sorted(int(match[1]) for name in names if (match := _CHECKPOINT.fullmatch(name)))
+
+
+def _is_whole(system: fs.FileSystem, path: str) -> bool:
+    """torch writes a zip, which ends in a record of 22 bytes. `is_zipfile` would take a failed read for a no."""
+    with system.open_input_file(path) as file:
+        return file.size() >= 22 and file.read_at(4, file.size() - 22) == b"PK\x05\x06"
 
 
 def _version(file: BinaryIO) -> list[int]:

@@ -167,6 +167,20 @@ def test_a_slow_loader_is_not_read_again(ranks, tmp_path):
     assert "skipped unread" in said
 
 
+def two_fits(**options):
+    def stop_early(trainer):
+        trainer.should_stop = trainer.global_step >= 2
+
+    return job.weights(stop_early, **options), job.weights(**options)
+
+
+def test_each_fit_of_a_function_resumes_from_its_own_checkpoint(ranks, tmp_path):
+    expected = ranks(2).run(inside, tmp_path, two_fits, max_steps=6)
+    go_back_to(2, tmp_path / "fit-2")
+    assert ranks(2).run(inside, tmp_path, two_fits, max_steps=6) == expected
+    assert (saved(tmp_path)[-1], saved(tmp_path / "fit-2")[-1]) == (3, 6)
+
+
 def refusal(folder, **options):
     with pytest.raises(raygrad.ConfigurationError) as error:
         inside(folder, **options)

@@ -1,0 +1,99 @@
+"""raygrad fit, and the configs that come with it."""
+
+import sys
+
+import pytest
+import torch
+import yaml
+
+import raygrad
+from raygrad.cli import fit_config
+from tests.programs import REPOSITORY, run
+
+CONFIGS = REPOSITORY / "configs"
+CLEAN = """\
+model:
+  class_path: raygrad.demo.gpt.GPT
+optimizer:
+  class_path: torch.optim.AdamW
+  init_args:
+    lr: 0.0003
+launch:
+  num_workers: 2
+  storage_path: mes données
+"""
+
+
+def read(content, folder, *overrides):
+    (path := folder / "ma config é.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
+    return fit_config.read([str(path), *overrides])
+
+
+def test_a_config_reads_the_same_however_it_was_saved_or_typed(tmp_path):
+    typed = CLEAN.replace("0.0003", "3e-4").replace("torch.optim.AdamW", "adamw").replace("\n", "\r\n")
+    nested = "fit:\n" + "".join(f"  {line}\n" for line in CLEAN.replace("torch.optim.", "").splitlines())
+    clean = read(CLEAN, tmp_path)
+    assert (clean.config.optimizer.init_args.lr, clean.launch["storage_path"]) == (3e-4, "mes données")
+    for content in typed.encode("utf-8-sig"), typed.encode("utf-16"), nested, clean.text:
+        assert read(content, tmp_path).text == clean.text
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "words"),
+    [
+        (CLEAN + "  max_failure: 1\n", [], r"(?s)ma config é\.yaml.*max_failure"),
+        (CLEAN.replace("0.0003", "fast"), [], r"(?s)ma config é\.yaml.*lr"),
+        (CLEAN, ["--trainer.max_steps=many"], r"(?s)the command line.*max_steps"),
+        ("model: [", [], r"ma config é\.yaml cannot be read"),
+    ],
+    ids=["key", "type", "override", "syntax"],
+)
+def test_a_mistake_is_named_with_its_file(content, overrides, words, tmp_path):
+    with pytest.raises(raygrad.ConfigurationError, match=words):
+        read(content, tmp_path, *overrides)
+
+
+def test_secrets_reach_the_workers_but_not_the_saved_config(tmp_path):
+    job = read(CLEAN + "  name: '1e3'\n  env: {HF_TOKEN: hush, TOKENIZERS_PARALLELISM: false}\n", tmp_path)
+    assert (job.launch["name"], job.launch["env"]["HF_TOKEN"]) == ("1e3", "hush")
+    assert "hush" not in job.text
+
+
+@pytest.mark.parametrize(("devices", "workers"), [("'0,1,2'", 6), ("-1", 8), ("auto", 8)])
+def test_devices_are_counted_as_lightning_does(devices, workers, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    content = f"model: raygrad.demo.gpt.GPT\ntrainer: {{accelerator: gpu, num_nodes: 2, devices: {devices}}}"
+    assert read(content, tmp_path).launch["num_workers"] == workers
+
+
+def test_the_gpu_configs_build_a_trainer_and_ask_for_gpus():
+    small = ["--model.layers=1", "--model.width=12"]
+    job = fit_config.read([str(CONFIGS / "gpu_node.yaml"), str(CONFIGS / "cluster.yaml"), *small])
+    assert (job.launch["num_workers"], job.launch["use_gpu"]) == ((16, 32), True)
+    cli = fit_config._Builder(job.config, None, None)
+    [optimizer], [scheduler] = cli.model.configure_optimizers()
+    assert (type(optimizer), optimizer.defaults["lr"], scheduler.T_max) == (torch.optim.AdamW, 3e-4, 10)
+
+
+def test_a_config_for_a_script_with_classes_and_ddp_needs_only_the_launch_section(tmp_path):
+    ddp = "{class_path: DDPStrategy, init_args: {timeout: '0:01:00'}, dict_kwargs: {find_unused_parameters: true}}"
+    old = f"model: {{layers: 1}}\ntrainer: {{accelerator: gpu, devices: 4, num_nodes: 2, strategy: {ddp}}}\n"
+    job = read(old + "launch: {model_class: raygrad.demo.gpt.GPT}", tmp_path)
+    assert (job.launch["num_workers"], job.launch["use_gpu"]) == (8, True)
+    cli = fit_config._Builder(job.config, job.config.launch.model_class, None)
+    assert len(cli.model.blocks) == 1
+    assert isinstance(cli.trainer.strategy, raygrad.ShardedStrategy)
+    assert cli.trainer.strategy._ddp_kwargs["find_unused_parameters"]
+
+
+def test_the_laptop_config_trains_a_users_own_module_and_migrates(tmp_path):
+    (tmp_path / "mine.py").write_text("from raygrad.demo.gpt import GPT\nclass Mine(GPT): pass\n")
+    configs = CONFIGS / "gpt.yaml", CONFIGS / "migration.yaml"
+    overrides = "--model=mine.Mine", "--model.layers=1", "--trainer.max_steps=30", "--optimizer=adamw"
+    output = run(sys.executable, "-P", "-m", "raygrad", "fit", *configs, *overrides, cwd=tmp_path)
+    found = raygrad.Run.open(tmp_path)
+    assert len(found.history()) == 30
+    assert [(each.from_kind, each.to_kind, each.step) for each in found.migrations()] == [("adamw", "muon", 20)]
+    saved = yaml.safe_load((found.folder / "config.yaml").read_text())
+    assert (saved["model"]["class_path"], saved["trainer"]["max_steps"]) == ("mine.Mine", 30)
+    assert str(found.folder / "checkpoints/step-00000030.ckpt") in output
