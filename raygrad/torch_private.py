@@ -135,5 +135,6 @@ def skip_batches(iterator: Any, most: int) -> int:
     return sum(1 for _ in zip(range(most - in_the_works), iterator._sampler_iter, strict=False))
 
 
-def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
-    return scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED"
+def is_joined(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """Whether it has been put under `join()`."""
+    return bool(ddp._join_config.enable)

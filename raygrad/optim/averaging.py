@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from raygrad.errors import ConfigurationError
 from raygrad.log import logger
 from raygrad.optim.peers import Peers
 from raygrad.optim.piece import flat
-from raygrad.torch_private import parameters_of_reducer
+from raygrad.torch_private import is_joined, parameters_of_reducer
 
 _CHUNK = 1 << 18
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -33,6 +35,7 @@ class Detector:
         self.verdict: bool | None = None
         self._equal_steps = 0
         self._wrapped: set[int] | None = None
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] | None = None
 
     def reconsider(self) -> None:
         """DDP does not reduce a parameter that was added or unfrozen after it was built."""
@@ -41,8 +44,28 @@ class Detector:
     def wrapped(self, parameters: Sequence[Tensor]) -> list[bool]:
         """Whether DDP reduces each of these. Not a collective."""
         if self._wrapped is None:
-            self._wrapped = _reduced_by_ddp()
+            self._wrapped = {id(each) for ddp in self._find_wrappers(parameters) for each in parameters_of_reducer(ddp)}
         return [id(parameter) in self._wrapped for parameter in parameters]
+
+    def refuse_join(self, parameters: Sequence[Tensor]) -> None:
+        if any(map(is_joined, self._find_wrappers(parameters))):
+            raise ConfigurationError(
+                "A sharded optimizer cannot work under DDP's join(): a rank that has run out of data would still have "
+                "to update its shard. Give every rank the same number of batches, as DistributedSampler does."
+            )
+
+    def _find_wrappers(self, parameters: Sequence[Tensor]) -> "weakref.WeakSet[DistributedDataParallel]":
+        """A parameter does not know its wrapper, so this looks through all objects, once."""
+        if self._wrappers is None:
+            ours = set(parameters)
+            self._wrappers = weakref.WeakSet(
+                each
+                for each in gc.get_objects()
+                if issubclass(type(each), DistributedDataParallel)
+                and getattr(each, "reducer", None) is not None
+                and not ours.isdisjoint(each.parameters())
+            )
+        return self._wrappers
 
     def must_average(self, parameters: Sequence[Tensor], peers: Peers) -> bool:
         if self.verdict is not None:
@@ -67,17 +90,6 @@ def first_unequal(parameters: Sequence[Tensor], peers: Peers) -> Tensor | None:
     own = np.array(_fingerprints([parameter.detach() for parameter in parameters]), np.int64)
     highest, inverted_lowest = np.split(peers.maximum(np.concatenate([own, ~own])), 2)
     return next(itertools.compress(parameters, highest != ~inverted_lowest), None)
-
-
-def _reduced_by_ddp() -> set[int]:
-    """A parameter does not know its wrapper, so this looks through all objects, once."""
-    wrappers = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
-    return {
-        id(parameter)
-        for wrapper in wrappers
-        if getattr(wrapper, "reducer", None) is not None
-        for parameter in parameters_of_reducer(wrapper)
-    }
 
 
 def _fingerprints(gradients: Sequence[Tensor | None]) -> list[int]:

@@ -87,6 +87,7 @@ class Exchange:
         try:
             if peers is not None:
                 if self._listening_to is None:
+                    self.detector.refuse_join(shard.parameters)
                     self._check_layout(peers)
                 else:
                     self._start_remaining(peers)

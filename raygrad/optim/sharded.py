@@ -77,7 +77,8 @@ class ShardedOptimizer(Optimizer):
         check_gradient_dtype(gradient_dtype)
         self.optimizer_class = optimizer_class
         self.max_grad_norm, self.process_group = max_grad_norm, process_group
-        self.timeout: float = getattr(self, "timeout", 60.0)
+        # A call from one rank alone is nearly always rank 0's, and a rank that is merely late nearly always rank 0 too.
+        self.timeout: float = getattr(self, "timeout", 60.0 if place_in(process_group)[0] == 0 else 1800.0)
         self.clipped_norm: Tensor | None = None
         self.measure_steps = False
         self.step_records: Tensor | None = None
@@ -171,7 +172,7 @@ class ShardedOptimizer(Optimizer):
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         if scaler is not None:
             findings = torch_private.scaler_findings(scaler, self)
-            if torch_private.has_unscaled(scaler, self):
+            if torch_private.is_unscaled(scaler, self):
                 nothing = torch.zeros((), device=gradients.device)
                 overflow = sum((flag.to(gradients.device) for flag in findings.values()), nothing)
             elif not gradients.is_unscaled:

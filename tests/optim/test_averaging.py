@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from raygrad import DistributedAdamW
+from raygrad import ConfigurationError, DistributedAdamW
 from raygrad.optim import averaging, paired
 
 
@@ -116,3 +116,16 @@ def grad_is_kept(average):
 @pytest.mark.parametrize("average", [False, True])
 def test_clipping_a_slice_leaves_grad_alone(ranks, average):
     ranks(2).run(grad_is_kept, average)
+
+
+def step_under_join():
+    model = DistributedDataParallel(make_model())
+    optimizer = DistributedAdamW(model.parameters())
+    with pytest.raises(ConfigurationError, match="same number of batches"), model.join():
+        loss_of(model, 0, dist.get_rank()).backward()
+        optimizer.step()
+    return optimizer.timeout
+
+
+def test_uneven_inputs_are_refused_and_the_other_ranks_are_patient_with_rank_0(ranks):
+    assert ranks(2).run(step_under_join) == [60, 1800]
