@@ -39,7 +39,7 @@ def claimed(storage: Storage, launch_id: str, resume: bool, config: str | None) 
         except OSError as error:
             raise LaunchError(f"The run cannot be kept in {storage}: {error}") from error
         stack.callback(marker(storage, launch_id).unlink, missing_ok=True)
-        stack.callback(lambda: storage.is_owned_by(launch_id) and storage.upload())
+        stack.callback(lambda: storage.upload() if storage.is_owned_by(launch_id) else None)
         try:
             yield
         except BaseException as error:
