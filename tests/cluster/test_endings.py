@@ -13,7 +13,8 @@ from tests.programs import REPOSITORY, Program, wait_for
 
 
 def steps_recorded(folder):
-    return len(raygrad.Run.open(folder).history()) if any(folder.rglob("raygrad.json")) else 0
+    """Once the first flush is whole: it writes the history, and then the statistics."""
+    return len(raygrad.Run.open(folder).history()) if any(folder.rglob("latest/gradients*")) else 0
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
