@@ -26,7 +26,8 @@ def _parser() -> ArgumentParser:
         if "run" in parameters:  # jsonargparse makes a positional only of what has no default
             about = "The run's folder, or one above it for the newest run."
             command.add_argument("run", type=Path, nargs="?", default=Path(), help=about)
-        command.add_function_arguments(function, as_group=False, as_positional=True, skip={"run"} & set(parameters))
+        skip: set[str | int] = {"run"} if "run" in parameters else set()
+        command.add_function_arguments(function, as_group=False, as_positional=True, skip=skip)
         commands.add_subcommand(name, command, help=summary)
     return parser
 
