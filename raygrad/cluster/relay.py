@@ -156,7 +156,9 @@ class Relay:
             start_new_session=True,  # Ctrl-C is for the Trainer, which then has figures left to send
         )
         assert process.stdin
-        process.stdin.write(pickle.dumps(RelayConfig(os.getpid(), self._listener.fileno(), self.key, scratch, cluster)))
+        config = RelayConfig(os.getpid(), self._listener.fileno(), self.key, scratch, cluster)
+        with process.stdin, contextlib.suppress(BrokenPipeError):  # if it has died already, its log says why
+            process.stdin.write(pickle.dumps(config))
         return process
 
     def _stop(self) -> None:
