@@ -78,7 +78,7 @@ class ShardedOptimizer(Optimizer):
         self.optimizer_class = optimizer_class
         self.max_grad_norm, self.process_group = max_grad_norm, process_group
         # A call from one rank alone is nearly always rank 0's, and a rank that is merely late nearly always rank 0 too.
-        self.timeout: float = getattr(self, "timeout", 60.0 if place_in(process_group)[0] == 0 else 1800.0)
+        self.timeout: float = getattr(self, "timeout", 60.0 if place_in(None)[0] == 0 else 1800.0)
         self.clipped_norm: Tensor | None = None
         self.measure_steps = False
         self.step_records: Tensor | None = None
