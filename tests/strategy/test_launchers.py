@@ -1,5 +1,6 @@
 """However the ranks were started, the result is DDP's."""
 
+import inspect
 import os
 import subprocess
 import sys
@@ -58,7 +59,8 @@ def as_a_worker():
     with mock.patch.object(worker, "current", return_value=place(dist.get_rank())):
         with mock.patch("raygrad.callbacks.entry_point.callbacks", list):
             trainer = make_trainer(ShardedStrategy(), devices="auto")
-        trainer.fit(Model(), loader(), loader())
+        # An earlier test may have wrapped `fit` in this process, and the wrapper needs a whole launch.
+        inspect.unwrap(type(trainer).fit)(trainer, Model(), loader(), loader())
     return dict(trainer.lightning_module.named_parameters())
 
 
