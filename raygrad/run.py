@@ -1,7 +1,6 @@
 """Run: reads a run folder, and asks a live run to migrate."""
 
 import difflib
-import json
 import os
 import time
 import uuid
@@ -20,7 +19,7 @@ from raygrad.stats import bins, record
 from raygrad.stats.gradient_statistics import GradientStatistics
 from raygrad.stats.names import WHOLE_MODEL, Groups, belongs_to
 from raygrad.stats.weight_stats import WeightStats
-from raygrad.store import files, latest, migrations, tables
+from raygrad.store import flights, latest, migrations, tables
 from raygrad.store.manifest import Manifest, find_run
 
 if TYPE_CHECKING:
@@ -66,15 +65,7 @@ class Run:
     def dropped_steps(self) -> int:
         """Monitored steps that lack the figures of some or all ranks, because Ray or the disk failed."""
         manifest = self._manifest
-        steps = tables.read(self.folder, "steps", manifest)
-        attempts, numbers, ranks = (steps[name].to_numpy() for name in ("attempt", "step", "ranks"))
-        dropped = 0
-        for index, attempt in enumerate(manifest.attempts):
-            if attempt.monitored:
-                end = attempt.end_step or numbers[attempts == index].max(initial=-1) + 1
-                whole = np.unique(numbers[(attempts == index) & (ranks == len(attempt.nodes))])
-                dropped += max(0, int(min(end, manifest.horizon(index))) - attempt.first_step - len(whole))
-        return dropped
+        return tables.dropped_steps(tables.read(self.folder, "steps", manifest, ["ranks", "attempt"]), manifest)
 
     def gradients(
         self, name: str | None = None, *, rank: int | None = None, optimizer: int | None = None
@@ -119,16 +110,13 @@ class Run:
         return bins.trim(np.sum(frame.drop_duplicates("parameter", keep="last")["counts"].tolist(), axis=0))
 
     def alerts(self) -> list[Alert]:
-        rows = tables.read(self.folder, "alerts", self._manifest).drop_columns("attempt").to_pylist()
-        return [Alert(**row | {"sample_ids": json.loads(row["sample_ids"] or "null")}) for row in rows]
+        return tables.read_alerts(self.folder, self._manifest)
 
     def flight_record(self, alert: Alert) -> "pd.DataFrame":
         """Each rank's gradient norm for each parameter, over the 100 steps up to an alert. No rank: the average."""
-        manifest = self._manifest
-        for attempt in reversed(range(len(manifest.attempts))):
-            if (path := tables.path_of(self.folder, "incidents", attempt, alert.step)).exists():
-                frame: pd.DataFrame = files.open_parquet(path).read().to_pandas()
-                return frame
+        if path := flights.find(self.folder, self._manifest, alert.step):
+            frame: pd.DataFrame = flights.read(path).to_pandas()
+            return frame.sort_values("step", kind="stable", ignore_index=True)
         raise NotRecordedError(f"There is no flight record for step {alert.step}. Only the first 100 alerts have one.")
 
     def migrations(self) -> list[MigrationReport]:

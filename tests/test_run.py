@@ -76,7 +76,7 @@ def test_a_folder_that_is_no_run_names_the_cause(manifest, cause, tmp_path):
         (tmp_path / "raygrad.json").write_text(manifest)
     with pytest.raises(RunFolderError, match=cause):
         Run.open(tmp_path)
-    with pytest.raises(RunFolderError, match="not a folder"):
+    with pytest.raises(RunFolderError, match="does not exist"):
         Run.open(tmp_path / "missing")
 
 

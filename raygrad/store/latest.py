@@ -6,6 +6,7 @@ In both, a row with no rank is of the averaged gradient or of the whole paramete
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -68,19 +69,35 @@ def read_gradient_statistics(
     path: Path, name: str, rank: int | None, optimizer: int | None
 ) -> GradientStatistics | None:
     """With no optimizer given, of the first that has any figures under that name."""
-    file = files.open_parquet(path)
-    keys = file.read(["optimizer", "rank", "name", "count", "nonfinite"])
-    optimizers = keys["optimizer"].to_numpy()
-    matches = np.flatnonzero(
-        pc.equal(keys["name"], name).to_numpy()
-        & (keys["rank"].fill_null(-1).to_numpy() == (-1 if rank is None else rank))
-        & (keys["count"].to_numpy() + keys["nonfinite"].to_numpy() > 0)
-        & (optimizer is None or optimizers == optimizer)
-    )
-    if not len(matches):
-        return None
-    group, offset = divmod(int(matches[optimizers[matches].argmin()]), _GROUP_ROWS)
-    [row] = file.read_row_group(group).slice(offset, 1).to_pylist()
+    with files.open_parquet(path) as file:
+        keys = file.read(["optimizer", "rank", "name", "count", "nonfinite"])
+        optimizers = keys["optimizer"].to_numpy()
+        matches = np.flatnonzero(
+            pc.equal(keys["name"], name).to_numpy()
+            & (keys["rank"].fill_null(-1).to_numpy() == (-1 if rank is None else rank))
+            & (keys["count"].to_numpy() + keys["nonfinite"].to_numpy() > 0)
+            & (optimizer is None or optimizers == optimizer)
+        )
+        if not len(matches):
+            return None
+        group, offset = divmod(int(matches[optimizers[matches].argmin()]), _GROUP_ROWS)
+        [row] = file.read_row_group(group).slice(offset, 1).to_pylist()
+    return _statistics(row)
+
+
+def read_averaged_statistics(path: Path) -> dict[str, GradientStatistics]:
+    """Of the averaged gradient, for every name at once, each under the first optimizer that has figures for it."""
+    rows = []
+    with files.open_parquet(path) as file:
+        averaged = np.flatnonzero(np.isnan(files.numbers(file.read(["rank"]), "rank")))
+        for group in np.unique(averaged // _GROUP_ROWS).tolist():
+            table = file.read_row_group(group)
+            rows += table.filter(table["rank"].is_null()).to_pylist()
+    rows.sort(key=lambda row: -row["optimizer"])
+    return {row["name"]: _statistics(row) for row in rows if row["count"] + row["nonfinite"]}
+
+
+def _statistics(row: Mapping[str, Any]) -> GradientStatistics:
     count = row["count"]
     norms = np.roll(row["history"][:count], -count)
     average, variance, least, most = (norms.mean(), norms.var(), row["min"], row["max"]) if count else [np.nan] * 4
@@ -114,11 +131,12 @@ def encode_weights(
 
 def read_weights(path: Path, rank: int | None, optimizer: int | None) -> dict[str, Floats]:
     """The record of each parameter."""
-    table = files.open_parquet(path).read()
+    with files.open_parquet(path) as file:
+        table = file.read()
     table = table.filter(table["ranks"].is_null()) if rank is None else _containing(table, "ranks", rank)
     if optimizer is not None:
         table = _containing(table, "optimizers", optimizer)
-    records = np.array([table[name].to_numpy() for name in RECORD_COLUMNS]).T.reshape(-1, record.WIDTH)
+    records = np.array([files.numbers(table, name) for name in RECORD_COLUMNS]).T.reshape(-1, record.WIDTH)
     return dict(zip(table["parameter"].to_pylist(), records, strict=True))
 
 

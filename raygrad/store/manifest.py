@@ -18,6 +18,8 @@ FORMAT = 1
 FILE_NAME = "raygrad.json"
 RUNS_FOLDER = "raygrad_runs"
 _SEARCH_DEPTH = 4
+_CLOCK_SLACK_SECONDS = 600  # setting the clock, or suspending the machine, shifts a process's apparent start
+_TELLTALES = ("steps", "ranks", "parameters", "latest")
 
 
 @dataclass
@@ -39,6 +41,9 @@ class Attempt:
     pid: int = field(default_factory=os.getpid)
     started: float = field(default_factory=time.time)
 
+    def is_local(self) -> bool:
+        return self.host == socket.gethostname()
+
 
 @dataclass
 class Manifest:
@@ -57,7 +62,7 @@ class Manifest:
     def has_ended(self) -> bool:
         """A killed run says that it is running, which only its own host can see through."""
         latest = self.attempts[-1]
-        return self.state != "running" or (latest.host == socket.gethostname() and _is_dead(latest.pid))
+        return self.state != "running" or (latest.is_local() and _is_dead(latest.pid, latest.started))
 
     def write(self, folder: Path) -> None:
         files.write_json(folder / FILE_NAME, {"format": FORMAT, **dataclasses.asdict(self)})
@@ -71,16 +76,19 @@ class Manifest:
                 raise RunFolderError(
                     f"{folder} has format {content['format']}, and this raygrad reads up to {FORMAT}. Upgrade raygrad."
                 )
-            return cls(content["shapes"], [Attempt(**attempt) for attempt in content["attempts"]], content["state"])
+            first, *later = (Attempt(**attempt) for attempt in content["attempts"])
+            return cls(dict(content["shapes"]), [first, *later], content["state"])
         except FileNotFoundError:
             raise RunFolderError(f"{folder} holds no run: it has no {FILE_NAME}.") from None
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise RunFolderError(f"{path} is not a raygrad manifest: {error!r}") from error
 
 
-def _is_dead(pid: int) -> bool:
+def _is_dead(pid: int, alive_at: float) -> bool:
+    """A process that is younger than the attempt has only been given the same id."""
     try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE or process.create_time() > alive_at + _CLOCK_SLACK_SECONDS
     except psutil.NoSuchProcess:
         return True
 
@@ -91,17 +99,25 @@ def new_name() -> str:
 
 def find_run(folder: Path) -> Path:
     """The folder itself if it is a run, or else the run below it that started last."""
-    if (folder / FILE_NAME).exists():
+    try:
+        names = {path.name for path in folder.iterdir()}
+    except FileNotFoundError:
+        raise RunFolderError(f"{folder} does not exist. Give a run's folder, or one above it.") from None
+    except NotADirectoryError:
+        raise RunFolderError(f"{folder} is not a folder. Give a run's folder, or one above it.") from None
+    except OSError as error:
+        raise RunFolderError(f"{folder} cannot be read: {error.strerror}.") from error
+    if FILE_NAME in names:
         return folder
-    if not folder.is_dir():
-        raise RunFolderError(f"{folder} is not a folder. Give a run's folder, or one above it.")
-    runs = [path.parent for depth in range(1, _SEARCH_DEPTH + 1) for path in folder.glob("*/" * depth + FILE_NAME)]
-    if not runs:
-        raise RunFolderError(
-            f"There is no run in {folder}, nor up to {_SEARCH_DEPTH} folders below it. "
-            "A run appears under the Trainer's default_root_dir when training starts."
-        )
-    return max(runs, key=_started)
+    if runs := [path.parent for depth in range(1, _SEARCH_DEPTH + 1) for path in folder.glob("*/" * depth + FILE_NAME)]:
+        return max(runs, key=_started)
+    if any(any((folder / name).glob("*.parquet")) for name in _TELLTALES):
+        raise RunFolderError(f"{folder} has a run's tables but not its {FILE_NAME}. If it is a copy, copy it again.")
+    where = f"nor up to {_SEARCH_DEPTH} folders below it" if names else "which is empty"
+    raise RunFolderError(
+        f"There is no run in {folder}, {where}. A run appears under the Trainer's default_root_dir when training "
+        "starts with one of raygrad's callbacks."
+    )
 
 
 def _started(run: Path) -> float:

@@ -1,10 +1,15 @@
 """The tables that grow with a run: a folder of Parquet files each, named ATTEMPT-PART.parquet."""
 
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raygrad.health.alert import Alert
+from raygrad.stats.record import Floats
 from raygrad.store import files
 from raygrad.store.manifest import Manifest
 
@@ -89,15 +94,55 @@ def build(table: str, attempt: int, columns: dict[str, object]) -> pa.Table:
     return pa.Table.from_arrays([*arrays, pa.repeat(pa.scalar(attempt, pa.int32()), len(arrays[0]))], schema=schema)
 
 
-def read(folder: Path, table: str, manifest: Manifest) -> pa.Table:
-    """All rows, less those that a later attempt replaced."""
-    pieces = [SCHEMAS[table].empty_table()]
-    for attempt, path in parts(folder, table):
-        rows = files.open_parquet(path).read()
-        if attempt < manifest.attempt:
-            rows = rows.filter(pc.less(rows["step"], manifest.horizon(attempt)))
-        pieces.append(rows.cast(SCHEMAS[table]))
-    return pa.concat_tables(pieces)
+def scan(
+    folder: Path, table: str, manifest: Manifest, columns: Sequence[str] | None = None, newest_first: bool = False
+) -> Iterator[pa.Table]:
+    """A file's rows at a time, less those that a later attempt replaced. `step` is always among the columns."""
+    for attempt, path in parts(folder, table)[:: -1 if newest_first else 1]:
+        if attempt > manifest.attempt:  # begun since the manifest was read
+            continue
+        with files.open_parquet(path) as file:
+            rows = file.read(columns and ["step", *columns])
+        horizon = manifest.horizon(attempt)
+        if attempt < manifest.attempt and files.numbers(rows, "step").max(initial=-1) >= horizon:
+            rows = rows.filter(pc.less(rows["step"], horizon))
+        if len(rows):
+            yield rows
+
+
+def read(folder: Path, table: str, manifest: Manifest, columns: Sequence[str] | None = None) -> pa.Table:
+    nothing = pa.Table.from_batches([], SCHEMAS[table])
+    nothing = nothing.select(["step", *columns]) if columns else nothing
+    return pa.concat_tables([nothing, *(rows.cast(nothing.schema) for rows in scan(folder, table, manifest, columns))])
+
+
+def tail(folder: Path, table: str, manifest: Manifest, columns: Sequence[str], steps: int) -> dict[str, Floats]:
+    """The numbers of the last `steps` steps, from only the files that hold them."""
+    pieces: list[dict[str, Floats]] = []
+    for rows in scan(folder, table, manifest, columns, newest_first=True):
+        pieces.append({name: files.numbers(rows, name) for name in rows.column_names})
+        if pieces[-1]["step"][0] <= pieces[0]["step"][-1] - steps:
+            break
+    whole = {name: np.concatenate([[], *(piece[name] for piece in pieces[::-1])]) for name in ["step", *columns]}
+    recent = whole["step"] > whole["step"].max(initial=0) - steps
+    return {name: values[recent] for name, values in whole.items()}
+
+
+def read_alerts(folder: Path, manifest: Manifest) -> list[Alert]:
+    rows = read(folder, "alerts", manifest).drop_columns("attempt").to_pylist()
+    return [Alert(**row | {"sample_ids": row["sample_ids"] and json.loads(row["sample_ids"])}) for row in rows]
+
+
+def dropped_steps(steps: pa.Table, manifest: Manifest) -> int:
+    """Monitored steps that the `steps` table lacks, or has from only some ranks."""
+    attempts, numbers, ranks = (files.numbers(steps, name) for name in ("attempt", "step", "ranks"))
+    dropped = 0
+    for index, attempt in enumerate(manifest.attempts):
+        if attempt.monitored:
+            end = attempt.end_step or numbers[attempts == index].max(initial=-1) + 1
+            whole = np.unique(numbers[(attempts == index) & (ranks == len(attempt.nodes))])
+            dropped += max(0, int(min(end, manifest.horizon(index))) - attempt.first_step - len(whole))
+    return dropped
 
 
 class TableWriter:
