@@ -37,3 +37,11 @@ class MigrationError(RaygradError, RuntimeError):
 
 class UnmeasurableError(RaygradError, TypeError):
     """What was given to be measured is not a tensor whose values can be read here."""
+
+
+class TrainingStopped(RaygradError, RuntimeError):
+    """SpikeGuard could not keep the run healthy. `checkpoint` is the path of the one that it saved first."""
+
+    def __init__(self, message: str, checkpoint: str | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint

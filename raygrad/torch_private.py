@@ -138,3 +138,8 @@ def skip_batches(iterator: Any, most: int) -> int:
 def is_joined(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     """Whether it has been put under `join()`."""
     return bool(ddp._join_config.enable)
+
+
+def has_comm_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """One of Python's or a built-in one. DDP takes only one."""
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))

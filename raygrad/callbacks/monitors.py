@@ -1,12 +1,12 @@
 """GradientMonitor and WeightMonitor."""
 
-import numbers
 from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
+from raygrad.callbacks import arguments
 from raygrad.callbacks.base import RunCallback
 from raygrad.callbacks.recorder import Recorder
 from raygrad.callbacks.recording import GradientOptions, WeightOptions
@@ -15,10 +15,10 @@ from raygrad.errors import ConfigurationError
 from raygrad.health.alert import Alert
 
 
-class _Monitor(RunCallback):
+class Monitor(RunCallback):
     def __init__(self, on_alert: Callable[[Alert], object] | None, log_layers: bool) -> None:
         super().__init__()
-        self._on_alert = _function("on_alert", on_alert, "an Alert")
+        self._on_alert = arguments.function("on_alert", on_alert, "an Alert")
         self._log_layers = log_layers
 
     def _join(self, trainer: Trainer, pl_module: LightningModule) -> Recorder:
@@ -31,7 +31,7 @@ class _Monitor(RunCallback):
         return Recorder.added_to(trainer)
 
 
-class GradientMonitor(_Monitor):
+class GradientMonitor(Monitor):
     """Measures every gradient on every step, on each rank before averaging and after, and raises alerts.
 
         monitor = raygrad.GradientMonitor()
@@ -65,19 +65,19 @@ class GradientMonitor(_Monitor):
         log_layers: bool = False,
     ) -> None:
         super().__init__(on_alert, log_layers)
-        vanishing = _number("vanishing_threshold", vanishing_threshold, least=0)
+        vanishing = arguments.number("vanishing_threshold", vanishing_threshold, least=0)
         explosion = explosion_threshold
         self._settings = {
             "vanishing_threshold": vanishing,
             "explosion_threshold": None
             if explosion is None
-            else _number("explosion_threshold", explosion, above=vanishing),
-            "silence_timeout": _number("silence_timeout", silence_timeout, least=1),
+            else arguments.number("explosion_threshold", explosion, above=vanishing),
+            "silence_timeout": arguments.number("silence_timeout", silence_timeout, least=1),
         }
         self._options = GradientOptions(
-            _count("histogram_interval", histogram_interval),
-            _function("sample_ids", sample_ids, "a batch"),
-            _count("batch_size", batch_size),
+            arguments.count("histogram_interval", histogram_interval),
+            arguments.function("sample_ids", sample_ids, "a batch"),
+            arguments.count("batch_size", batch_size),
         )
         self._replay_nonfinite = replay_nonfinite
 
@@ -98,7 +98,7 @@ class GradientMonitor(_Monitor):
         self.session.configure(**self._settings)
 
 
-class WeightMonitor(_Monitor):
+class WeightMonitor(Monitor):
     """Measures every parameter after every step, on each rank, and alerts when replicas differ.
 
     Args:
@@ -119,30 +119,11 @@ class WeightMonitor(_Monitor):
     ) -> None:
         super().__init__(on_alert, log_layers)
         self._options = WeightOptions(
-            _count("update_interval", update_interval), _count("histogram_interval", histogram_interval)
+            arguments.count("update_interval", update_interval),
+            arguments.count("histogram_interval", histogram_interval),
         )
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
             self._join(trainer, pl_module).weights = self._options
-
-
-def _number(name: str, value: float, least: float = 0, above: float | None = None) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and (value >= least if above is None else value > above)):
-        bound = f"of at least {least}" if above is None else f"above {above}"
-        raise ConfigurationError(f"{name}={value!r} cannot work: give a number {bound}.")
-    return float(value)
-
-
-def _count(name: str, value: int | None) -> int | None:
-    if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1):
-        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1, or None.")
-    return value
-
-
-def _function(name: str, value: Callable[[Any], Any] | None, takes: str) -> Callable[[Any], Any] | None:
-    if value is not None and not callable(value):
-        raise ConfigurationError(f"{name}={value!r} cannot work: give a function that takes {takes}.")
-    return value

@@ -15,6 +15,7 @@ from raygrad.callbacks.recording import GradientOptions, Recording, WeightOption
 from raygrad.callbacks.replay import Replay
 from raygrad.callbacks.session import Session
 from raygrad.log import logger
+from raygrad.probes.draft import Draft
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -39,6 +40,10 @@ class Recorder(Callback):
         self.weights: WeightOptions | None = None
         self.replay: Replay | None = None
         self._recording: Recording | None = None
+
+    @property
+    def draft(self) -> Draft | None:
+        return self._recording.draft if self._recording else None
 
     def give_up(self, error: Exception) -> None:
         logger.warning("raygrad stops measuring on this rank. Training goes on.", exc_info=error)

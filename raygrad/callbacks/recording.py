@@ -112,6 +112,11 @@ class Recording:
             trainer, partial(self.stopwatch.lap, UPDATE), partial(self.stopwatch.lap, WAIT)
         )
 
+    @property
+    def draft(self) -> Draft | None:
+        """Of the step that is being taken."""
+        return self._draft
+
     def detach(self) -> None:
         self._untime()
         self._tap.detach()
@@ -235,7 +240,7 @@ class Recording:
         closure = kwargs.get("closure")
 
         if closure is None and self._draft is None:
-            self._note("raygrad records no step that bypasses Lightning: step the optimizer from self.optimizers().")
+            self._note("raygrad sees no step that bypasses Lightning: step the optimizer from self.optimizers().")
             self.stopwatch.take()
 
         def then_measure() -> Any:

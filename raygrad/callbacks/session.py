@@ -16,7 +16,7 @@ from raygrad.callbacks.announcer import Announcer
 from raygrad.callbacks.either import Callback
 from raygrad.cluster import worker
 from raygrad.cluster.couriers import FigureCourier, MigrationCourier, Unfinished
-from raygrad.errors import ConfigurationError, RunFolderError
+from raygrad.errors import ConfigurationError, RunFolderError, TrainingStopped
 from raygrad.health.alert import Alert
 from raygrad.health.silence import Place
 from raygrad.log import logger
@@ -206,8 +206,9 @@ class Session(Callback):
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        patience = _CLOSING_PATIENCE if isinstance(exception, worker.Stopped) else _CHECKPOINT_PATIENCE
-        if worker.current() and not isinstance(exception, worker.Stopped):
+        is_orderly = isinstance(exception, worker.Stopped | TrainingStopped)
+        patience = _CLOSING_PATIENCE if is_orderly else _CHECKPOINT_PATIENCE
+        if worker.current() and not is_orderly:
             self.announcer.speaks = False  # the cause comes first, and a restart replays the steps that lack figures
         # A launch may yet start again, so its driver says when the run has ended.
         self._close(trainer, "running" if worker.current() else "failed", patience)

@@ -11,7 +11,8 @@ class Alert(Value):
     """One incident. A field that does not apply, or cannot be told, is None.
 
     Attributes:
-        kind: `nonfinite`, `explosion`, `vanishing`, `outlier_rank`, `replica_drift`, `straggler` or `silent_rank`.
+        kind: `nonfinite`, `explosion`, `vanishing`, `outlier_rank`, `replica_drift`, `straggler` or `silent_rank`;
+            or what SpikeGuard did: `skipped`, `clipped`, `rank_dropped`, `rollback` or `stopped`.
         rank: The rank at fault; None if all are alike.
         sample_ids: Of that rank's batch, if `GradientMonitor` was given `sample_ids=`.
     """

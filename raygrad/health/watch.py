@@ -101,6 +101,13 @@ class Watch:
         alerts = [
             self._alert_at(finding, figures) for finding in findings if finding and self._is_new(finding, figures)
         ]
+        causes = {each.rank: each.parameter for each in findings[:2] if each}  # not finite, or exploding
+        alerts += [
+            self._alert_at(
+                Finding(action.kind, action.what, action.rank, causes.get(action.rank), action.detail), figures
+            )
+            for action in figures.actions
+        ]
         return Reading(norms, self._optimizers[figures.optimizer].noise_scale, alerts)
 
     def _judge_norms(self, figures: StepFigures, norms: Floats) -> list[Finding | None]:

@@ -28,15 +28,27 @@ def _is_one_tensor(segment: Segment) -> bool:
 
 
 class Reduction:
-    """Starts to average a bucket's gradients. After `wait`, `segment.buffer` holds this rank's slice of the mean."""
+    """Starts to average a bucket's gradients. After `wait`, `segment.buffer` holds this rank's slice of the mean.
 
-    def __init__(self, segment: Segment, gradients: Sequence[Tensor], dtype: torch.dtype, peers: Peers) -> None:
+    If the flag `spoilt` is set, this rank's gradients count as zeros.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        gradients: Sequence[Tensor],
+        dtype: torch.dtype,
+        peers: Peers,
+        spoilt: Tensor | None = None,
+    ) -> None:
         bucket, group = segment.bucket, peers.group_for(segment.device)
         parts = [gradient.reshape(-1) for gradient in gradients]
         if padding := bucket.bounds[-1] - bucket.offsets[-1]:
             parts.append(parts[0].new_zeros(padding))
         # Reducing to one rank works in place, and `.grad` must stay as it is.
         whole = (parts[0].contiguous() if bucket.even and _is_one_tensor(segment) else torch.cat(parts)).to(dtype)
+        if spoilt is not None:
+            whole = whole.masked_fill(spoilt, 0)
 
         self._segment, self._factor = segment, 1 / peers.size
         if dtype == torch.float16:  # the sum may be out of range where the mean is not

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from raygrad.optim.averaging import Detector, first_unequal
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.peers import Peers
 from raygrad.optim.piece import real
+from raygrad.optim.screen import Screen, make_up_for, may_be_set
 from raygrad.optim.shard import Segment, Shard
 
 # What a rank knows of a parameter's gradient. The largest over the ranks counts.
@@ -38,6 +40,7 @@ class Exchange:
 
     Attributes:
         current: The result of the last `collect`, for as long as its user keeps it here.
+        screen: If set, on all ranks alike, a rank's share of a bucket is left out where it is not finite.
     """
 
     def __init__(self, shard: Shard, average: bool | None, wire_dtype: torch.dtype | None) -> None:
@@ -45,6 +48,8 @@ class Exchange:
         self.detector = Detector()
         self.may_have_scaler = True
         self.current: Gradients | None = None
+        self.screen: Screen | None = None
+        self._spoilt: dict[int, Tensor] = {}
         self._stamp: object = None
         self._checksum = -1
         self._order: list[int] = []
@@ -176,6 +181,8 @@ class Exchange:
         for number in [number for number in self._started if worst[number] == CHANGED_AFTER_SENDING]:
             self._start(number, peers)
             self._started[number].wait()
+        if self.screen and self._started:
+            self._make_up_for_spoilt(sorted(self._started), peers)
         parts = []
         for segment in (segments[number] for number in sorted(self._started) if worst[number]):
             chosen = [place for place, piece in enumerate(segment.pieces) if used[piece.index]]
@@ -183,13 +190,23 @@ class Exchange:
             parts.append(Part(segment, [segment.pieces[p] for p in chosen], [views[p] for p in chosen], borrowed=False))
         return parts
 
+    def _make_up_for_spoilt(self, numbers: list[int], peers: Peers) -> None:
+        segments = self._shard.segments
+        counts = torch.stack([self._spoilt.pop(number).to(segments[0].device) for number in numbers]).float()
+        dist.all_reduce(counts, group=peers.group_for(counts.device))
+        for number, count in zip(numbers, counts, strict=True) if may_be_set(counts.any()) else ():
+            make_up_for(count.to(segments[number].device), segments[number].buffer, peers.size)
+
     @torch.no_grad()
     def _start(self, number: int, peers: Peers) -> None:
         segment = self._shard.segments[number]
         gradients = [_gradient_or_zeros(parameter) for parameter in segment.parameters]
         narrower = self.wire_dtype is not None and self.wire_dtype.itemsize < segment.dtype.itemsize
         dtype = self.wire_dtype if narrower else segment.dtype
-        self._started[number] = transport_for(segment.device).Reduction(segment, gradients, dtype, peers)
+        spoilt = None
+        if self.screen:
+            spoilt = self._spoilt[number] = self.screen.is_spoilt(gradients)
+        self._started[number] = transport_for(segment.device).Reduction(segment, gradients, dtype, peers, spoilt)
 
     def _hook(self, segments: Sequence[Segment]) -> None:
         """On the accumulating node, as DDP's are: these run after a user's hooks, and no copy of the model has them."""

@@ -61,7 +61,7 @@ class Gradients:
     Attributes:
         parts: One for each segment in which some rank has a gradient.
         used: Whether any rank has a gradient, for each parameter.
-        skip: Under a scaler, a float32 flag that is 1 on all ranks if the step must not be taken.
+        skip: Under a scaler or a veto, a float32 flag that is 1 on all ranks if the step must not be taken.
         clipped_norm: The whole gradient's norm after clipping.
     """
 
@@ -144,5 +144,4 @@ class Gradients:
 
 
 def _totals(records: Tensor) -> Tensor:
-    squares = records[:, record.M2].addcmul(records[:, record.COUNT], records[:, record.MEAN].square())
-    return torch.stack([squares, records[:, record.NONFINITE]]).sum(1)
+    return torch.stack([record.squared_norm(records), records[:, record.NONFINITE]]).sum(1)

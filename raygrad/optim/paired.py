@@ -87,9 +87,21 @@ def _inboxes(segment: Segment, count: int, dtype: torch.dtype) -> list[Tensor]:
 
 
 class Reduction:
-    """Starts to average a bucket's gradients. After `wait`, `segment.buffer` holds this rank's slice of the mean."""
+    """Starts to average a bucket's gradients. After `wait`, `segment.buffer` holds this rank's slice of the mean.
 
-    def __init__(self, segment: Segment, gradients: Sequence[Tensor], dtype: torch.dtype, peers: Peers) -> None:
+    If the flag `spoilt` is set, this rank's gradients count as zeros.
+    """
+
+    def __init__(
+        self,
+        segment: Segment,
+        gradients: Sequence[Tensor],
+        dtype: torch.dtype,
+        peers: Peers,
+        spoilt: Tensor | None = None,
+    ) -> None:
+        if spoilt:
+            gradients = [torch.zeros_like(gradient) for gradient in gradients]
         self._segment, self._gradients = segment, gradients
         self._inboxes = _inboxes(segment, len(peers.others), dtype)
         group = peers.host_group

@@ -42,6 +42,7 @@ class ShardedOptimizer(Optimizer):
     Attributes:
         timeout: Seconds for which `state_dict` waits for the other ranks before it raises CollectiveError.
         clipped_norm: After a step that clipped, the norm of the whole gradient that it applied.
+        veto: A float32 flag on the device, the same on all ranks. While it is 1, a step changes nothing.
         measure_steps: Set this to have a fused GPU step fill `step_records`.
         step_records: float64 [2, parameters, record.WIDTH]: this rank's pieces of the new weights and of their change.
     """
@@ -80,6 +81,7 @@ class ShardedOptimizer(Optimizer):
         # A call from one rank alone is nearly always rank 0's, and a rank that is merely late nearly always rank 0 too.
         self.timeout: float = getattr(self, "timeout", 60.0 if place_in(None)[0] == 0 else 1800.0)
         self.clipped_norm: Tensor | None = None
+        self.veto: Tensor | None = None
         self.measure_steps = False
         self.step_records: Tensor | None = None
         # Lightning calls our methods on a proxy, where an assignment would be lost: outside `step`, only the
@@ -138,6 +140,9 @@ class ShardedOptimizer(Optimizer):
             gradients = self.collect_gradients()
         gradients.is_spent = True
         self._heed_scaler(gradients, scaler)
+        if self.veto is not None:
+            veto = self.veto.to(gradients.device)
+            gradients.skip = veto if gradients.skip is None else gradients.skip.maximum(veto)
         if self.max_grad_norm is not None:
             gradients.clip_by_norm(self.max_grad_norm)
         self.clipped_norm, self.step_records = gradients.clipped_norm, None

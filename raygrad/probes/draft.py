@@ -1,7 +1,7 @@
 """A step's figures while they are being taken, and their conversion once they have reached the host."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from raygrad.probes.stopwatch import Lap
 from raygrad.probes.transfer import Mark, Measurement
 from raygrad.stats import bins, record, step
 from raygrad.stats.record import Floats
-from raygrad.stats.step import Clue, StepFigures, WeightCopy
+from raygrad.stats.step import Action, Clue, StepFigures, WeightCopy
 
 
 @dataclass(slots=True)
@@ -42,6 +42,7 @@ class Draft:
     update: tuple[Measurement, Measurement] | None = None  # of the step's change, and of the weights before it
     histograms: dict[str, tuple[list[int], Tensor]] = field(default_factory=dict)
     laps: list[Lap] = field(default_factory=list)
+    actions: Callable[[], list[Action]] = list  # SpikeGuard's, which are known once the figures are
     done: Mark = 0.0
 
     def is_ready(self) -> bool:
@@ -62,6 +63,7 @@ class Draft:
         figures = StepFigures(
             self.step, self.optimizer, self.epoch, float(self.lr), row[None], self.members, self.log_step
         )
+        figures.actions = self.actions()
         if suspect and suspect.scale is not None:
             figures.loss_scale = suspect.scale.item()
         if suspect and suspect.order and self.rank == 0:

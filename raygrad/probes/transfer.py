@@ -18,6 +18,15 @@ def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def wait_for(mark: Mark) -> None:
+    if isinstance(mark, torch.cuda.Event):
+        mark.synchronize()
+
+
 def mark(device: torch.device) -> Mark:
     """Now, as the device sees it: a GPU runs well behind the thread that feeds it."""
     if device.type != "cuda":
@@ -48,6 +57,7 @@ class Measurement:
         self, indices: Sequence[int], records: Tensor, scale: Tensor | None = None, rows: list[int] | None = None
     ) -> None:
         self.indices = indices
+        self.on_device, self.is_scaled = records, scale is not None
         self._rows = slice(None) if rows is None else rows  # those of `records` that `indices` names
         self._records = records if records.is_cpu else to_host(records)
         self._scale = scale  # on the host; the values were this many times too large

@@ -46,9 +46,10 @@ def merge(records: Array, xp: ModuleType = np) -> Array:
     return merged
 
 
-def squared_norm(records: Floats) -> Floats:
+def squared_norm(records: Array) -> Array:
     """The sum of squares of the finite values."""
-    return records[..., M2] + records[..., COUNT] * records[..., MEAN] ** 2
+    rows: Any = records
+    return rows[..., M2] + rows[..., COUNT] * rows[..., MEAN] ** 2
 
 
 def figures(records: Floats) -> dict[str, Floats]:

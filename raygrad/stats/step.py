@@ -30,6 +30,16 @@ class Clue:
     sample_ids: list[Any] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Action:
+    """Something that SpikeGuard did, in the parts of its alert: "{what} on rank 3, batch 118. {detail}"."""
+
+    kind: str
+    what: str
+    rank: int | None
+    detail: str
+
+
 @dataclass(slots=True)
 class WeightCopy:
     """The weights as some ranks hold them. Ranks with equal records share one copy."""
@@ -56,6 +66,7 @@ class StepFigures:
     weights: list[WeightCopy] = field(default_factory=list)
     sums: dict[str, NDArray[Any]] = field(default_factory=dict)  # shares that merge by addition; keys below
     clues: dict[int, Clue] = field(default_factory=dict)
+    actions: list[Action] = field(default_factory=list)  # the same on every rank
 
     @property
     def ranks(self) -> NDArray[np.int64]:

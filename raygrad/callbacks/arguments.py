@@ -1,0 +1,27 @@
+"""Checks of the callbacks' arguments. Each returns the value that it was given."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from raygrad.errors import ConfigurationError
+
+
+def number(name: str, value: float, least: float = 0, above: float | None = None) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and (value >= least if above is None else value > above)):
+        bound = f"of at least {least}" if above is None else f"above {above}"
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a number {bound}.")
+    return float(value)
+
+
+def count(name: str, value: int | None) -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1):
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1, or None.")
+    return value
+
+
+def function(name: str, value: Callable[[Any], Any] | None, takes: str) -> Callable[[Any], Any] | None:
+    if value is not None and not callable(value):
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a function that takes {takes}.")
+    return value
