@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
-from unittest import mock
 
 from raygrad.callbacks.either import is_a
+from raygrad.cluster.patching import replaced
 
 
 class Listener(Protocol):
@@ -124,4 +124,4 @@ def _around(loop: Any, name: str, function: Callable[[Any], Any], is_active: Cal
         proceed = partial(original, self, *args, **kwargs)
         return function(proceed) if self is loop and is_active() else proceed()
 
-    return mock.patch.object(type(loop), name, method)
+    return replaced(type(loop), name, method)

@@ -31,7 +31,8 @@ def embedded_ray(scratch: Path, **options: Any) -> Iterator[None]:
     for_daemons = {"HOME": str(scratch), "PYTHONUSERBASE": site.getuserbase(), **processes.marks(scratch)}
     with processes.environment(**_QUIET, RAY_AUTH_TOKEN_PATH=str(scratch / "token")), ray_private.single_machine():
         try:
-            with processes.environment(**for_daemons):
+            forwards_output = options.get("log_to_driver", True)
+            with processes.environment(**for_daemons), ray_private.few_daemons_apart(forwards_output):
                 ray.init(
                     "local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(scratch), **options
                 )

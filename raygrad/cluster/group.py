@@ -28,7 +28,7 @@ class Group:
         self.outcome: Outcome | None = None
         self.is_training = False
         self._job, self._needs = job, survey.needs
-        self._controller: Any = None
+        self._controller: str | None = None
         self._places: dict[int, tuple[str, str]] = {}  # by rank: its host's name, and its node's id
         self._failures: list[Failure] = []
         self._notes: set[str] = set()

@@ -1,6 +1,7 @@
 """What an embedded Ray needs from the operating system, and gives back."""
 
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -63,3 +64,15 @@ def environment(**variables: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a process of raygrad's own. Over a quarter of the time to import Lightning goes on looking for garbage."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # all is now in the oldest generation, without having been looked through
+        gc.enable()

@@ -3,7 +3,7 @@
 from typing import Any
 
 import ray
-from ray._private import state
+from ray._private import state, worker
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
@@ -39,14 +39,15 @@ class _Policy(FixedScalingPolicy):
         self._hub = hub
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._hub.post.remote([("controller", ray.get_runtime_context().current_actor)])
+        # Not its handle, to unpack which the hub would have to import Ray Train.
+        self._hub.post.remote([("controller", ray.get_runtime_context().get_actor_id())])
 
     def _maybe_send_resource_request(self) -> None:
         pass
 
 
 class OneGroupTrainer(DataParallelTrainer):
-    """Runs one group of workers, and posts the handle of its controller to the hub."""
+    """Runs one group of workers, and posts the id of its controller to the hub."""
 
     def __init__(self, function: Any, hub: Any, **configs: Any) -> None:
         super().__init__(function, backend_config=_Config(), **configs)
@@ -63,6 +64,7 @@ class OneGroupTrainer(DataParallelTrainer):
         return super()._initialize_and_run_controller(**arguments | {"scaling_policy": policy})
 
 
-def abort(controller: Any) -> None:
+def abort(controller: str) -> None:
     """End its workers and itself. Does not wait."""
-    controller.abort.remote()
+    core = worker.global_worker.core_worker  # type: ignore[attr-defined]
+    core.get_actor_handle(ray.ActorID.from_hex(controller)).abort.remote()

@@ -13,7 +13,7 @@ import ray
 import ray.train
 from ray import cloudpickle
 
-from raygrad.cluster import backend, worker
+from raygrad.cluster import backend, processes, worker
 from raygrad.cluster.actors import ActorLink
 from raygrad.cluster.console import Console
 from raygrad.cluster.directory import Directory
@@ -67,7 +67,8 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     os.environ.update(job.env)
     job.link.join_node()
     _check_storage(job.plan)
-    device_index, context = backend.join_group(job.use_gpu, meeting_file), ray.train.get_context()
+    with processes.importing():
+        device_index, context = backend.join_group(job.use_gpu, meeting_file), ray.train.get_context()
     me = Worker(
         context.get_world_rank(),
         context.get_local_rank(),
@@ -81,7 +82,9 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     )
     worker.become(me)
     try:
-        value = cloudpickle.loads(job.function)()
+        with processes.importing():
+            function = cloudpickle.loads(job.function)
+        value = function()
         me.outcome.value = value if me.rank == 0 else None
         if me.rank == 0 and me.outcome.fits and me.next_fit_has_begun():
             raise ConfigurationError(
