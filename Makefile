@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/raygrad demo
 
 test: dev
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 lint: dev
 	$(BIN)/ruff check .

@@ -74,11 +74,11 @@ def seconds_to_recover(program, folder, kill):
 
 
 def time_start(how, kill=False):
-    from tests.programs import Program
+    from tests.programs import REPOSITORY, Program
 
     with tempfile.TemporaryDirectory() as name:
         folder, started = Path(name), time.time()
-        with Program(*COMMAND, how, cwd=folder) as program:
+        with Program(*COMMAND, how, cwd=folder, env=os.environ | {"PYTHONPATH": str(REPOSITORY)}) as program:
             first, pid = program.until(lambda: steps(folder))[0]
             recovery = kill and seconds_to_recover(program, folder, partial(os.kill, pid, signal.SIGKILL))
             os.kill(program.pid, signal.SIGTERM)

@@ -1,12 +1,24 @@
+import gc
+import os
+
 import hypothesis
 import pytest
 import torch
 
+from tests.programs import PYTHONPATH
 from tests.ranks import Ranks
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ.update(PYTHONPATH=PYTHONPATH, OMP_NUM_THREADS="1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _imports_are_no_garbage():
+    gc.freeze()  # or each full collection looks through all of torch and Lightning
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ import pytest
 from raygrad.cluster.processes import is_alive
 
 REPOSITORY = Path(__file__).parent.parent
+SITE = REPOSITORY / "tests/site"
+PYTHONPATH = f"{SITE}{os.pathsep}{REPOSITORY}"
 
 
 def _can_isolate():
@@ -43,7 +45,7 @@ class Program:
         self._process = psutil.Popen(
             list(map(str, command)),
             cwd=cwd,
-            env=os.environ | {"PYTHONPATH": str(REPOSITORY)} if env is None else env,
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

@@ -7,6 +7,7 @@ import socket
 import traceback
 from multiprocessing.connection import wait
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -28,6 +29,9 @@ def _serve(rank, world_size, port, pipe):
         LOCAL_WORLD_SIZE=str(world_size),
     )
     torch.set_num_threads(1)
+    torch.seed()  # forked ranks would start alike
+    np.random.seed()
+    multiprocessing.set_start_method("spawn", force=True)
     dist.init_process_group("gloo")
     while call := pickle.loads(pipe.recv_bytes()):
         try:
@@ -46,7 +50,9 @@ class Ranks:
         self._pipes, self._processes = [], []
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        # Forked ranks share one import. The pool of two keeps what they lack: hashes and addresses that differ by rank.
+        context, port = multiprocessing.get_context("spawn" if self.world_size == 2 else "forkserver"), free_port()
+        context.set_forkserver_preload(["lightning", "pytorch_lightning", "numba", "pandas", "pytest", "hypothesis"])
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.world_size, port, theirs))

@@ -9,7 +9,7 @@ import pytest
 
 import raygrad
 from tests.cluster.test_launchers import JOB
-from tests.programs import REPOSITORY, Program, wait_for
+from tests.programs import Program, wait_for
 
 
 def steps_recorded(folder):
@@ -21,7 +21,7 @@ def steps_recorded(folder):
 @pytest.mark.parametrize("how", ["plain", "launch"])
 def test_nothing_is_left_running(how, ending, tmp_path):
     with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        env = os.environ | {"RAY_TMPDIR": scratch, "PYTHONPATH": str(REPOSITORY)}
+        env = os.environ | {"RAY_TMPDIR": scratch}
         with Program(*JOB, how, tmp_path, 20_000, cwd=tmp_path, env=env) as program:
             seen = program.until(lambda: steps_recorded(tmp_path))
             assert len(program.survivors()) > 5

@@ -20,7 +20,8 @@ def test_a_hugging_face_model_is_fine_tuned(tmp_path):
     config = transformers.GPT2Config(vocab_size=8, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
 
-    run(sys.executable, REPOSITORY / "examples/launch_finetune.py", "--model=tiny", "--steps=30", cwd=tmp_path)
+    example = sys.executable, REPOSITORY / "examples/launch_finetune.py"
+    run("env", "-u", "PYTHONPATH", *example, "--model=tiny", "--steps=30", cwd=tmp_path)
     loss = raygrad.Run.open(tmp_path).history()["loss"]
     assert len(loss) == 30
     assert loss.tail(5).mean() < loss.head(5).mean()
