@@ -63,7 +63,7 @@ class Study:
         model, weights, state, gradients = self.source(kind)
         model.load_state_dict(weights)
         for parameter, gradient in zip(model.parameters(), gradients, strict=True):
-            parameter.grad = gradient.clone()
+            parameter.grad = copy.deepcopy(gradient)
         optimizer = self.fresh(model, kind, 1.0)
         optimizer.load_state_dict(copy.deepcopy(state))
         return model, optimizer

@@ -113,18 +113,24 @@ class Logits(nn.Module):
         self.language_model = language_model
 
     def forward(self, tokens):
-        return self.language_model(tokens, use_cache=False).logits
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.language_model(tokens, use_cache=False).logits.float()
 
 
 def distilgpt2():
-    """Fine-tuning distilgpt2 (82M parameters, downloaded) on Python's library."""
+    """Fine-tuning distilgpt2 (downloaded) on Python's library, in mixed precision, with the token embedding frozen."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name = "distilbert/distilgpt2"
     tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(library_text(), verbose=False).input_ids)
-    rates = {"adamw": 5e-5, "lion": 1e-5, "sgd": 1e-3, "adafactor": 1e-3}
-    task = text_task(tokens, lambda: Logits(AutoModelForCausalLM.from_pretrained(name).eval()), 32, 2, 16, 40, rates)
-    return dataclasses.replace(task, looks=(1, 2, 4, 8, 14, 20, 22, 24))
+
+    def model():
+        pretrained = AutoModelForCausalLM.from_pretrained(name).eval()
+        pretrained.get_input_embeddings().requires_grad_(False)
+        return Logits(pretrained)
+
+    task = text_task(tokens, model, 32, 2, 16, 40, {"adamw": 5e-5, "lion": 1e-5, "sgd": 1e-3})
+    return dataclasses.replace(task, looks=(1, 2, 4, 7, 11, 16, 24, 40, 80, 112, 116, 120))
 
 
 TASKS = {task.__name__: task for task in (gpt, conv, distilgpt2)}

@@ -54,6 +54,8 @@ class Response:
     """What a rule that normalizes adds to the gradient's RMS before it divides."""
     by_peak: bool = False
     """Whether it divides by the root of `NeutralState.peak`."""
+    intake: float = 1.0
+    """The gradient noise that the weights take up in a sharp direction, over that in a flat one."""
 
 
 class Adapter(abc.ABC):
@@ -117,3 +119,12 @@ def jitter(memory: float, fresh: float | None = None) -> float:
     """The RMS of `fresh * gradient + (1 - fresh) * the last step's moving average`, for noise of RMS 1."""
     fresh = 1 - memory if fresh is None else fresh
     return math.sqrt(fresh**2 + (1 - fresh) ** 2 * (1 - memory) / (1 + memory))
+
+
+def intake(memory: float, fresh: float | None = None) -> float:
+    """For the same blend: a quadratic's stationary variance where rate times curvature is 1, over plain momentum's.
+
+    The part of the gradient that bypasses the average, as in Nesterov's rule, damps the weights' swinging.
+    """
+    direct = 0.0 if fresh is None or not memory else 1 - (1 - fresh) / memory
+    return (1 - memory + direct**2) / (1 - memory + direct)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from raygrad.migration.adapter import Adapter, Group, NeutralState, Place, Response, State, jitter
+from raygrad.migration.adapter import Adapter, Group, NeutralState, Place, Response, State, intake, jitter
 from raygrad.migration.factors import Factors
 from raygrad.migration.kinds import OptimizerKind
 from raygrad.optim.lion import Lion
@@ -80,7 +80,8 @@ class NAdamAdapter(AdamAdapter):
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         beta1 = float(group["betas"][0])
-        return Response(jitter=jitter(beta1, fresh=1 - self._mu(group, step + 1) * beta1), eps=group["eps"])
+        fresh = 1 - self._mu(group, step + 1) * beta1
+        return Response(jitter=jitter(beta1, fresh), eps=group["eps"], intake=intake(beta1, fresh))
 
     @staticmethod
     def _mu(group: Group, step: int) -> float:
@@ -149,7 +150,7 @@ class SGDAdapter(Adapter):
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         memory = group["momentum"]
         fresh = 1 - memory**2 if group["nesterov"] else None
-        return Response(self._sum_of_weights(group), jitter(memory, fresh), normalized=False)
+        return Response(self._sum_of_weights(group), jitter(memory, fresh), False, intake=intake(memory, fresh))
 
     @staticmethod
     def _sum_of_weights(group: Group) -> float:
@@ -161,6 +162,7 @@ class LionAdapter(Adapter):
     optimizer_class = Lion
     keeps_second_moment = False
     cautious_lr = 1.5e-5
+    _UNFILLED = 0.55  # the memory is so long that a gradient seldom lasts to fill this share of it
 
     def read(self, state: State, group: Group, place: Place) -> NeutralState:
         return NeutralState(state["exp_avg"])
@@ -174,8 +176,7 @@ class LionAdapter(Adapter):
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         # The sign's RMS is 1. Its mean is sqrt(2 / pi) times the blend's mean over the blend's noise.
         blend, memory = group["betas"]
-        # The memory is so long that a gradient seldom outlasts it: it counts as filled to 1 - 1 / e.
-        gain = math.sqrt(2 / math.pi) * (1 - blend / math.e) / jitter(memory, fresh=1 - blend)
+        gain = math.sqrt(2 / math.pi) * (1 - blend * self._UNFILLED) / jitter(memory, fresh=1 - blend)
         return Response(gain, 1 / gain)
 
     def decoupled(self, group: Group) -> bool:
@@ -289,8 +290,8 @@ class MuonAdapter(Adapter):
 
     def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         rms = 0.2 if group["adjust_lr_fn"] == "match_rms_adamw" else 1 / math.sqrt(shape[1])
-        noise = jitter(group["momentum"], 1 - group["momentum"] ** 2 if group["nesterov"] else None)
-        return Response(self._SINGULAR_VALUE * rms / noise, noise)
+        blend = group["momentum"], 1 - group["momentum"] ** 2 if group["nesterov"] else None
+        return Response(self._SINGULAR_VALUE * rms / jitter(*blend), jitter(*blend), intake=intake(*blend))
 
     def decoupled(self, group: Group) -> bool:
         return True

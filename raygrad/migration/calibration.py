@@ -9,12 +9,15 @@ import torch
 
 from raygrad.migration.adapter import NeutralState, Response
 
-MEASURES = ("update size", "curvature-weighted update size", "gradient noise")
-# With less momentum, steps are larger and add up to less, so an equal size would be too timid. That holds for rules
-# that normalize: the others diverge beyond some rate.
-SIZE_ALLOWANCE = 1.4
+MEASURES = ("update size", "curvature-weighted update size", "gradient noise", "gradient noise in sharp directions")
+# With less momentum, steps are larger and add up to less, so an equal size would be too timid.
+SIZE_ALLOWANCE = 1.7
+# A rule that does not normalize diverges beyond some rate, and is noisy well before.
+UNNORMALIZED_CAUTION = 0.8
+# Steps with no momentum overshoot, so weights that were trained by them are used to more noise than the rate says.
+NOISE_ALLOWANCE = 1.15
 # Weights that were trained with no second moment are not used to a rule that has one, and v is only an estimate.
-ESTIMATE_CAUTION = 0.5
+ESTIMATE_CAUTION = 0.65
 
 
 class Measures(NamedTuple):
@@ -74,7 +77,7 @@ class Comparison:
 
 
 def matched_factor(comparisons: Sequence[Comparison]) -> tuple[float, str] | None:
-    """The largest factor on the rate that keeps three measures within their margins, and the one that binds.
+    """The largest factor on the rate that keeps every measure within its margin, and the one that binds.
 
     Each alone fails for some pair. The update's size misses where it lands; weighting it by the gradient's RMS, which
     stands in for the curvature, misses flat directions; and both miss that momentum makes small steps add up.
@@ -84,21 +87,30 @@ def matched_factor(comparisons: Sequence[Comparison]) -> tuple[float, str] | Non
     if not all((*old, *new)):
         return None
     guessed = any(each.guessed for each in comparisons)
-    allowance = SIZE_ALLOWANCE if all(each.new.normalized for each in comparisons) else 1.0
-    margins = (ESTIMATE_CAUTION,) * 3 if guessed else (allowance, allowance, 1.0)
+    margins = (ESTIMATE_CAUTION,) * len(MEASURES) if guessed else _margins(comparisons)
     # Three digits make the rate the same at any world size, and leave it exactly as it was between like rules.
     factors = [float(f"{margin * was / now:.3g}") for margin, was, now in zip(margins, old, new, strict=True)]
-    return min(factors), MEASURES[factors.index(min(factors))] + (", halved" if guessed else "")
+    return min(factors), MEASURES[factors.index(min(factors))] + (", with a margin for an estimate" if guessed else "")
 
 
-def _at_rate(parameters: Sequence[tuple[float, Measures, Response]]) -> tuple[float, float, float]:
-    size = weighted = noise = 0.0
+def _margins(comparisons: Sequence[Comparison]) -> tuple[float, ...]:
+    if all(each.new.normalized for each in comparisons):
+        size = SIZE_ALLOWANCE
+    else:
+        size = UNNORMALIZED_CAUTION if any(each.old.normalized for each in comparisons) else 1.0
+    noise = NOISE_ALLOWANCE if all(each.old.jitter == 1 > each.new.jitter for each in comparisons) else 1.0
+    return size, size, noise, noise
+
+
+def _at_rate(parameters: Sequence[tuple[float, Measures, Response]]) -> tuple[float, ...]:
+    size = weighted = noise = sharp = 0.0
     for lr, measures, response in parameters:
         gain = lr * response.gain
         size += (gain * response.jitter) ** 2 * measures.size
         weighted += (gain * response.jitter) ** 2 * measures.weighted
         noise += gain * measures.noise
-    return math.sqrt(size), math.sqrt(weighted), noise
+        sharp += gain * measures.noise * response.intake
+    return math.sqrt(size), math.sqrt(weighted), noise, sharp
 
 
 def mean_old_gain(comparisons: Sequence[Comparison]) -> float:
