@@ -15,6 +15,8 @@ from raygrad.health.alert import Alert
 from raygrad.migration.kinds import OptimizerKind
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.report import MigrationReport, MigrationStatus
+from raygrad.report.source import Source
+from raygrad.report.status import Status, summarize
 from raygrad.stats import bins, record
 from raygrad.stats.gradient_statistics import GradientStatistics
 from raygrad.stats.names import WHOLE_MODEL, Groups, belongs_to
@@ -48,6 +50,9 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
 
+    def _repr_html_(self) -> str:
+        return self.status()._repr_html_()
+
     @property
     def _manifest(self) -> Manifest:
         return Manifest.read(self.folder)
@@ -66,6 +71,16 @@ class Run:
         """Monitored steps that lack the figures of some or all ranks, because Ray or the disk failed."""
         manifest = self._manifest
         return tables.dropped_steps(tables.read(self.folder, "steps", manifest, ["ranks", "attempt"]), manifest)
+
+    def status(self) -> Status:
+        """The verdict, the latest figures, and the layers and ranks with the worst first."""
+        return summarize(Source(self.folder))
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> Path:
+        """Write the run as one HTML file that works offline, by default report.html in its folder. Returns the path."""
+        from raygrad.report import page  # here, since nothing else needs plotly
+
+        return page.write(Source(self.folder), self.folder / "report.html" if path is None else Path(path).expanduser())
 
     def gradients(
         self, name: str | None = None, *, rank: int | None = None, optimizer: int | None = None

@@ -13,7 +13,7 @@ from raygrad.health.watch import Reading
 from raygrad.stats import record, step
 from raygrad.stats.record import Floats
 from raygrad.stats.step import StepFigures
-from raygrad.store import files, tables
+from raygrad.store import flights
 from raygrad.store.tables import SCHEMAS, TableWriter
 
 # Parameters have a row a step until DETAILED_STEPS, and a row a window after.
@@ -61,7 +61,7 @@ class History:
         self._window: list[tuple[int, Floats, Floats | None, Floats | None]] = []
         self._flight: deque[tuple[int, Floats]] = deque(maxlen=FLIGHT_STEPS)
         self._incidents: dict[int, list[tuple[int, Floats]]] = {}
-        self._incident_count = 0
+        self._flight_steps: set[int] = set()
 
     def add(self, figures: StepFigures, reading: Reading, weights: Floats | None, row: dict[str, float]) -> None:
         self._rows["steps"].append(np.array([list(row.values())]))
@@ -84,8 +84,8 @@ class History:
     def add_alert(self, alert: Alert) -> None:
         row = alert.to_dict() | {"sample_ids": None if alert.sample_ids is None else json.dumps(alert.sample_ids)}
         self._writers["alerts"].append({name: [value] for name, value in row.items()})
-        if self._flight and self._incident_count < _MOST_FLIGHT_RECORDS:
-            self._incident_count += 1
+        if self._flight and len(self._flight_steps) < _MOST_FLIGHT_RECORDS:
+            self._flight_steps.add(alert.step)  # the alerts of one step share a record
             self._incidents[alert.step] = list(self._flight)
 
     def close_window(self) -> None:
@@ -133,16 +133,4 @@ class History:
         for table, writer in self._writers.items():
             writer.flush(open_window if table == "parameters" else None)
         for alert_step, flight in incidents.items():
-            self._write_flight_record(alert_step, flight)
-
-    def _write_flight_record(self, alert_step: int, flight: list[tuple[int, Floats]]) -> None:
-        steps, norms = map(np.array, zip(*flight, strict=True))
-        times, rows, parameters = np.nonzero(~np.isnan(norms))
-        columns = {
-            "step": steps[times],
-            "rank": pa.array(rows - 1, mask=rows == 0),
-            "parameter": self._names.take(parameters),
-            "grad_norm": norms[times, rows, parameters],
-        }
-        content = files.to_parquet(tables.build("incidents", self._attempt, columns))
-        files.write_bytes(tables.path_of(self._folder, "incidents", self._attempt, alert_step), content)
+            flights.write(self._folder, self._attempt, alert_step, self._names, flight)

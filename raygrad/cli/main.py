@@ -14,7 +14,7 @@ from raygrad.errors import RaygradError
 from raygrad.values import printable
 
 # Each is the function NAME in the module raygrad.cli.NAME, which is imported only if it is needed.
-COMMANDS = ("demo", "fit", "migrate", "convert")
+COMMANDS = ("demo", "fit", "status", "report", "migrate", "convert")
 
 
 def _function(name: str) -> Callable[..., None]:

@@ -93,6 +93,11 @@ def _is_dead(pid: int, alive_at: float) -> bool:
         return True
 
 
+def is_launched(run: Path) -> bool:
+    """Whether a `launch` holds the run, or did when it was killed. Its further fits lie one folder below its marker."""
+    return any(any(folder.glob(".launch-*")) for folder in (run, run.parent))
+
+
 def new_name() -> str:
     return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{uuid.uuid4().hex[:6]}"
 

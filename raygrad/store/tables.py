@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from raygrad.health.alert import Alert
+from raygrad.stats import bins
 from raygrad.stats.record import Floats
 from raygrad.store import files
 from raygrad.store.manifest import Manifest
@@ -131,6 +133,11 @@ def tail(folder: Path, table: str, manifest: Manifest, columns: Sequence[str], s
 def read_alerts(folder: Path, manifest: Manifest) -> list[Alert]:
     rows = read(folder, "alerts", manifest).drop_columns("attempt").to_pylist()
     return [Alert(**row | {"sample_ids": row["sample_ids"] and json.loads(row["sample_ids"])}) for row in rows]
+
+
+def histogram_counts(histograms: pa.Table) -> NDArray[np.int64]:
+    """[rows, BINS]."""
+    return np.from_dlpack(pc.list_flatten(histograms["counts"]).combine_chunks()).reshape(-1, bins.BINS)
 
 
 def dropped_steps(steps: pa.Table, manifest: Manifest) -> int:

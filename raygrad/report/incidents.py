@@ -1,0 +1,97 @@
+"""Alerts as incidents: a fault, together with what SpikeGuard did about it."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from raygrad.health.alert import Alert
+from raygrad.report import wording
+
+# Gravest first.
+FAULTS = {
+    "nonfinite": "non-finite gradient",
+    "silent_rank": "no progress",
+    "replica_drift": "replica drift",
+    "explosion": "exploding gradient",
+    "vanishing": "vanishing gradient",
+    "outlier_rank": "outlying gradients",
+    "straggler": "slow steps",
+}
+ACTIONS = {
+    "rank_dropped": "left that rank out",
+    "clipped": "clipped the gradient",
+    "skipped": "skipped the step",
+    "rollback": "rolled back",
+    "stopped": "stopped the run",
+}
+_GUARDED = ("nonfinite", "explosion")
+_LAST_RESORTS = ("rollback", "stopped")  # these follow some steps after the fault
+_AFTERMATH_STEPS = 10
+
+
+@dataclass
+class Incident:
+    """The first alert is the fault, unless only the guard saw it. The others are the guard's."""
+
+    alerts: list[Alert]
+
+    @property
+    def first(self) -> Alert:
+        return self.alerts[0]
+
+    @property
+    def actions(self) -> list[str]:
+        return list(dict.fromkeys(alert.kind for alert in self.alerts if alert.kind in ACTIONS))
+
+    @property
+    def handled(self) -> bool:
+        return bool(self.actions) and "stopped" not in self.actions
+
+    @property
+    def what(self) -> str:
+        alert = self.first
+        if alert.kind == "nonfinite" and (subject := re.search("non-finite (loss|weights)", alert.message)):
+            return subject[0]
+        return "bad gradient" if alert.kind in ACTIONS else FAULTS.get(alert.kind, alert.kind.replace("_", " "))
+
+    @property
+    def title(self) -> str:
+        """As in "Non-finite gradient on rank 3"."""
+        return self.what.capitalize() + ("" if self.first.rank is None else f" on rank {self.first.rank}")
+
+    @property
+    def response(self) -> str:
+        """As in "SpikeGuard skipped the step and rolled back"; empty if it did nothing."""
+        done = [ACTIONS[kind] for kind in self.actions]
+        dropped = next((alert.rank for alert in self.alerts if alert.kind == "rank_dropped"), self.first.rank)
+        if dropped is None or dropped != self.first.rank:
+            done = [text.replace("that rank", "a rank" if dropped is None else f"rank {dropped}") for text in done]
+        return f"SpikeGuard {wording.series(done)}" if done else ""
+
+    @property
+    def gravity(self) -> tuple[bool, bool, int, int]:
+        """Sorts the one that a person should see first to the front."""
+        kind = list(FAULTS).index(self.first.kind) if self.first.kind in FAULTS else len(FAULTS)
+        return "stopped" not in self.actions, self.handled, kind, self.first.step
+
+
+def gather(alerts: Iterable[Alert]) -> list[Incident]:
+    """In the order of their steps. A fault counts as handled only if the guard acted on that very step."""
+    incidents: list[Incident] = []
+    guarded: list[Incident] = []
+    for alert in sorted(alerts, key=lambda alert: (alert.step, alert.kind in ACTIONS)):
+        if alert.kind in ACTIONS and guarded and _answers(alert, guarded[-1]):
+            guarded[-1].alerts.append(alert)
+            continue
+        incidents.append(Incident([alert]))
+        if alert.kind in (*_GUARDED, *ACTIONS):
+            guarded.append(incidents[-1])
+    return incidents
+
+
+def _answers(action: Alert, incident: Incident) -> bool:
+    delay = action.step - incident.alerts[-1].step
+    if not incident.actions:
+        return delay == 0
+    same_rank = action.rank == incident.first.rank or None in (action.rank, incident.first.rank)
+    return delay == 0 or action.kind in _LAST_RESORTS or (delay <= _AFTERMATH_STEPS and same_rank)
