@@ -16,7 +16,7 @@ from raygrad.health.watch import Reading, Watch
 from raygrad.stats import record
 from raygrad.stats.record import Floats
 from raygrad.stats.step import StepFigures, WeightCopy, whole_weights
-from raygrad.store import files, latest
+from raygrad.store import detectors, files, latest
 from raygrad.store.manifest import Manifest
 
 _FLUSH_SECONDS = 2.0
@@ -38,6 +38,7 @@ class RunAggregator:
         self._watch = Watch(manifest.shapes, attempt.nodes, thresholds, attempt.alike_hardware, attempt.unreplicated)
         if (saved := latest.path_of(run.folder, "gradients", run.attempt)).exists():
             latest.decode_series(saved.read_bytes(), self._watch.groups.names, self._watch.series_of)
+            self._watch.recall(detectors.read(run.folder, run.attempt))
         self._assembly = Assembly(world_size, attempt.first_step)
         self._expected_step = attempt.first_step
         self._silence = Silence(world_size, attempt.silence_timeout)
@@ -139,7 +140,9 @@ class RunAggregator:
         self._flush_at = 0.0
 
     def _series(self) -> bytes | None:
-        return latest.encode_series(self._watch.series, self._watch.groups.names) if self._watch.series else None
+        if not (watch := self._watch).series:
+            return None
+        return detectors.pack(latest.encode_series(watch.series, watch.groups.names), watch.memory())
 
     def _flush(self) -> None:
         self._flush_at = self._now + _FLUSH_SECONDS
@@ -155,7 +158,7 @@ class RunAggregator:
     def _write_latest(self) -> None:
         folder, attempt = self._run.folder, self._run.attempt
         if series := self._series():
-            files.write_bytes(latest.path_of(folder, "gradients", attempt), series)
+            detectors.write(folder, attempt, series)
         if self._weights:
             content = latest.encode_weights(self._parameters, *self._weights, self._members)
             files.write_bytes(latest.path_of(folder, "weights", attempt), content)

@@ -15,6 +15,8 @@ class NoiseScale:
     to divide, so each is averaged over about a hundred steps first.
     """
 
+    REMEMBERS = ("_signal", "_noise")
+
     def __init__(self) -> None:
         self._signal = self._noise = 0.0
 

@@ -19,6 +19,8 @@ _CAP = 2.5  # one step counts for at most this many thresholds, so that an alert
 
 
 class Outliers:
+    REMEMBERS = ("_steps", "_last", "_noises", "_moments", "_window", "_total", "_levels", "_reported")
+
     def __init__(self, world_size: int, parameters: int) -> None:
         shape, kinds = (world_size, parameters + 3), [0] * parameters + [1, 2, 3]
         self._least = _LEAST_GAP[kinds]

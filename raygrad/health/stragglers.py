@@ -20,6 +20,8 @@ _ACTIVITIES = (
 
 
 class Stragglers:
+    REMEMBERS = ("_steps", "_slow", "_reported")
+
     def __init__(self, world_size: int) -> None:
         self._steps = 0
         self._slow = np.zeros((_WINDOW, world_size, len(_ACTIVITIES)), bool)

@@ -14,6 +14,8 @@ _HEALTHY = 100  # times the threshold
 
 
 class Vanishing:
+    REMEMBERS = ("_streak", "_flat", "_anchor", "_reported")
+
     def __init__(self, shape: tuple[int, int], is_matrix: NDArray[np.bool_]) -> None:
         # Columns: the parameters, then the whole model.
         self._columns = np.append(np.arange(len(is_matrix)), -1)

@@ -1,7 +1,9 @@
 """All detectors of one run, and the rule that one incident is one alert."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +36,8 @@ class Reading:
 
 @dataclass
 class _PerOptimizer:
+    REMEMBERS = ("usual_samples",)
+
     series: NormSeries
     vanishing: Vanishing
     outliers: Outliers
@@ -52,6 +56,8 @@ class _PerOptimizer:
 
 
 class Watch:
+    REMEMBERS = ("_nonfinite_weights",)
+
     def __init__(
         self,
         shapes: Mapping[str, Sequence[int]],
@@ -84,6 +90,35 @@ class Watch:
                 NoiseScale(),
             )
         return self._optimizers[optimizer].series
+
+    def memory(self) -> dict[str, Any]:
+        """All that the detectors have learnt beside `series`, as arrays and scalars.
+
+        Drift has nothing to keep: a resumed run loads the same weights on every rank.
+        """
+        learnt = {key: getattr(detector, name) for key, detector, name in self._remembered()}
+        incidents = json.dumps([[*incident, last] for incident, last in self._incidents.items()], default=int)
+        setting = {"names": self.groups.names, "nodes": self._nodes, "incidents": incidents}
+        return setting | {key: value for key, value in learnt.items() if value is not None}
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        """After `series` is filled in. What was learnt of another model or number of ranks does not hold."""
+        if list(memory["names"]) != list(self.groups.names) or len(memory["nodes"]) != len(self._nodes):
+            return
+        self._incidents = {(kind, rank): last for kind, rank, last in json.loads(str(memory["incidents"]))}
+        moved = list(memory["nodes"]) != list(self._nodes)
+        for key, detector, name in self._remembered():
+            if key in memory and not (moved and detector is self._stragglers):
+                setattr(detector, name, memory[key] if memory[key].ndim else memory[key].item())
+
+    def _remembered(self) -> Iterator[tuple[str, object, str]]:
+        groups: dict[object, tuple[Any, ...]] = {"all": (self, self._stragglers)}
+        groups |= {index: (its, its.vanishing, its.outliers, its.noise) for index, its in self._optimizers.items()}
+        for group, detectors in groups.items():
+            for detector in detectors:
+                yield from (
+                    (f"{group}.{type(detector).__name__}.{name}", detector, name) for name in detector.REMEMBERS
+                )
 
     def add(self, figures: StepFigures) -> Reading:
         parameters = len(self._is_matrix)

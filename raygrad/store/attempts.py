@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raygrad.errors import RunFolderError
-from raygrad.store import files, latest, tables
+from raygrad.store import detectors, files, tables
 from raygrad.store.manifest import FILE_NAME, Attempt, Manifest
 
 
@@ -16,7 +16,7 @@ class Lineage:
 
     folder: Path
     attempt: int
-    series: bytes | None  # latest.encode_series
+    series: bytes | None  # detectors.pack
 
 
 def begin(folder: Path, shapes: dict[str, list[int]], attempt: Attempt, lineage: Lineage | None) -> Manifest:
@@ -27,9 +27,9 @@ def begin(folder: Path, shapes: dict[str, list[int]], attempt: Attempt, lineage:
     elif lineage:
         earlier = _inherit(lineage, folder)
     manifest = Manifest(shapes, [*earlier, attempt])
-    outdated = list((folder / "latest").glob("*.parquet"))
+    outdated = list((folder / "latest").glob("[!.]*"))
     if lineage and lineage.series:
-        files.write_bytes(latest.path_of(folder, "gradients", manifest.attempt), lineage.series)
+        detectors.write(folder, manifest.attempt, lineage.series)
     manifest.write(folder)
     for path in outdated:
         path.unlink(missing_ok=True)

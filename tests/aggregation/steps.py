@@ -35,9 +35,9 @@ def whole_step(step, own_by_rank):
     return combine([rank_step(step, rank, own, averaged) for rank, own in enumerate(own_by_rank)])
 
 
-def begin(folder, world_size=1, first_step=0, shapes=SHAPES, **settings):
+def begin(folder, world_size=1, first_step=0, shapes=SHAPES, lineage=None, **settings):
     attempt = Attempt(first_step, [f"node-{rank}" for rank in range(world_size)], monitored=True, **settings)
-    return RunKey(folder, attempts.begin(folder, shapes, attempt, None).attempt)
+    return RunKey(folder, attempts.begin(folder, shapes, attempt, lineage).attempt)
 
 
 def finish(aggregator, run, world_size=1):
