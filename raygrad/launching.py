@@ -74,6 +74,7 @@ def launch(
 
     Raises:
         LaunchError: The workers could not start, or failed more than `max_failures` times.
+        TrainingStopped: The ranks raised it, as SpikeGuard does. There is no restart after that.
     """
     if not callable(train):
         raise ConfigurationError(f"launch takes the training function itself, and was given {train!r}.")

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from lightning.pytorch.loggers import Logger
 
 from raygrad.aggregation.messages import News
+from raygrad.cluster import worker
 from raygrad.health.alert import Alert
 from raygrad.log import logger
 from raygrad.migration.report import MigrationReport
@@ -26,7 +27,8 @@ class Announcer:
     def hear(self, news: News) -> None:
         if news.trouble:
             self.warn(news.trouble)
-        for alert in news.alerts:
+        launched = worker.current()
+        for alert in filter(launched.is_news, news.alerts) if launched else news.alerts:
             logger.warning("%s", alert)
             for handler in self.handlers:
                 self._executor = self._executor or ThreadPoolExecutor(1, "raygrad-alerts")

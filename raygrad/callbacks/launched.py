@@ -32,6 +32,15 @@ def take_over_fit() -> None:
         package.Trainer.fit = _launched(package.Trainer.fit)
 
 
+def save_now(trainer: Any) -> str | None:
+    """Save a checkpoint that the launch can resume from. All ranks call this from `on_train_batch_end`, after a step.
+
+    Returns its path or URL on every rank; None outside `launch`, or if it could not be written.
+    """
+    ends = next((callback for callback in trainer.callbacks if isinstance(callback, _Ends)), None)
+    return ends.keeper.save(at_end=False, is_last=False) if ends else None
+
+
 def _launched(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def fit(trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -149,7 +158,7 @@ class Keeper(Position):
         if is_clean and (self._ordered or (every and step // every > self._saved_step // every)):
             stop, self._posted = "stop" in self._ordered, self._posted - self._ordered
             self._ordered.clear()
-            self._save(at_end=False, is_last=stop)
+            self.save(at_end=False, is_last=stop)
             if stop:
                 self._mailbox.close()
                 self._me.outcome.stopped_at = step
@@ -157,11 +166,11 @@ class Keeper(Position):
 
     def end(self) -> None:
         self._mailbox.close()
-        self._save(at_end=True, is_last=True)
+        self.save(at_end=True, is_last=True)
         self._me.driver.tell("training", False)
 
-    def _save(self, at_end: bool, is_last: bool) -> None:
-        me, step = self._me, self._trainer.global_step
+    def save(self, at_end: bool, is_last: bool) -> str | None:
+        me, step, path = self._me, self._trainer.global_step, None
         checkpoint = self._loops.dump_checkpoint()
         checkpoint[position.KEY] = self.describe(self._voters, at_end)
         checkpoint[position.KEY]["finished_in"] = (me.plan.id, me.outcome.fits) if at_end else None
@@ -174,26 +183,27 @@ class Keeper(Position):
                     logger.warning("The run folder could not be uploaded to %s: %s", me.plan.storage, error)
             try:
                 me.storage.write_checkpoint(step, functools.partial(torch.save, checkpoint), me.plan.keep_checkpoints)
-                me.outcome.checkpoint = me.storage.checkpoint(step)
+                me.outcome.checkpoint = path = me.storage.checkpoint(step)
             except Exception as error:  # a full disk must not end a run that may yet save the next one
                 failure = f"the checkpoint of step {step} could not be saved in {me.storage}: {error}"
                 logger.warning("raygrad: %s", failure)
                 me.outcome.unsaved = failure if is_last else me.outcome.unsaved
-        self._voters.gather(None)  # the others wait here, and not inside the next step's timings
+        path = self._voters.gather(path)[0]  # the others wait here, and not inside the next step's timings
         self._saved_step, self._saved_at = step, time.monotonic()
+        return path
 
 
 class _Ends(Callback):
     """Pickles as an empty callback."""
 
     def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+        self.keeper = keeper
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._keeper.begin()
+        self.keeper.begin()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._keeper.end()
+        self.keeper.end()
 
     def __reduce__(self) -> Any:
         return Callback, ()

@@ -77,8 +77,17 @@ class Loops:
 
     @property
     def batches(self) -> int:
-        """Done in this epoch."""
-        return int(self._epoch.batch_progress.current.completed)
+        """Trained on in this epoch."""
+        return int(self._epoch.batch_progress.current.processed)
+
+    @property
+    def is_within_batch(self) -> bool:
+        return self.batches > self._epoch.batch_progress.current.completed
+
+    def complete_batch(self) -> None:
+        """What follows a batch's last hook: its validation, and plateau schedulers."""
+        self._epoch.batch_progress.total.completed += 1
+        self._epoch.on_advance_end(self._fit._data_fetcher)
 
     @property
     def epoch_is_over(self) -> bool:

@@ -34,7 +34,7 @@ class Position:
         self._weights: dict[str, Any] = {}
 
     def describe(self, voters: Voters, at_end: bool) -> dict[str, Any]:
-        """Every rank calls this, between two batches or when training has ended."""
+        """Every rank calls this, at a batch's end, between two, or when training has ended."""
         trainer, loops = self._trainer, self._loops
         mid_epoch = not (at_end and loops.epoch_is_over)
         mine: dict[str, Any] = {"random": self._capture(), "pass": self._pass, "drawn": loops.drawn}
@@ -48,6 +48,7 @@ class Position:
         return {
             "epoch": trainer.current_epoch - (at_end and mid_epoch),  # Lightning counts one that was cut short as done
             "batches": loops.batches if mid_epoch else None,
+            "within_batch": loops.is_within_batch,
             "epoch_length": trainer.num_training_batches,
             "progress": loops.progress(),
             "metrics": dict(loops.metrics),
@@ -89,9 +90,11 @@ class Position:
         if self._saved:
             self._restore(self._mine["pass"]["iterated"])
         self._pass["iterated"] = self._capture()
-        if self._saved:
+        if saved := self._saved:
             self._go_to_place()
             self.finish()
+            if saved["within_batch"]:
+                self._loops.complete_batch()
 
     def finish(self) -> None:
         """Put the checkpoint's random state in place, unless that is done."""
@@ -136,6 +139,11 @@ class Position:
                 batches = min(batches * len(saved["ranks"]) // trainer.world_size, length - 1)
                 batches = drawn = batches - batches % trainer.accumulate_grad_batches
             self._drop_batches(drawn)
+            if saved["epoch"] and any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
+                self._say(
+                    "The loader's persistent workers have started anew. The samples to come are the same as in an "
+                    "unbroken run, but random augmentations will differ."
+                )
             if len(saved["ranks"]) == trainer.world_size and mine.get("prefetched"):
                 loops.prefetched[:] = mine["prefetched"]  # it was made with the random state of its time
         loops.set_progress(saved["progress"], batches)

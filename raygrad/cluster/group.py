@@ -17,6 +17,7 @@ from raygrad.cluster.console import STREAMS
 from raygrad.cluster.room import Survey
 from raygrad.cluster.work import Failure, Job, work
 from raygrad.cluster.worker import Outcome
+from raygrad.errors import TrainingStopped
 from raygrad.log import logger
 
 _POLL_SECONDS = 0.05
@@ -27,6 +28,7 @@ class Group:
     def __init__(self, job: Job, size: int, survey: Survey, scratch: Path, embedded: bool) -> None:
         self.outcome: Outcome | None = None
         self.is_training = False
+        self.halt: TrainingStopped | None = None
         self._job, self._needs = job, survey.needs
         self._controller: str | None = None
         self._places: dict[int, tuple[str, str]] = {}  # by rank: its host's name, and its node's id
@@ -107,6 +109,10 @@ class Group:
             self._places[content[0]] = content[1:]
         elif kind == "training":
             self.is_training = content
+        elif kind == "alert":
+            self._job.shown_alerts.add(content)
+        elif kind == "halted":
+            self.halt = self.halt or content
         elif kind == "failure":
             self._failures.append(content)
         elif content not in self._notes:

@@ -3,6 +3,7 @@
 Ray Train could restart them too, but it waits for room without a word or an end, and cannot stop them at one step.
 """
 
+import math
 import os
 import tempfile
 import time
@@ -93,6 +94,8 @@ class _Supervisor:
             if self.interrupts.received:
                 self._say_farewell(group)
                 self.interrupts.check()
+            if group.halt:
+                raise group.halt
             if outcome := group.outcome:
                 if outcome.stopped_at is None:
                     return outcome
@@ -127,11 +130,14 @@ class _Supervisor:
         """Until it ends by itself, on a signal, or to make way for a larger one."""
         interrupts, missing = self.interrupts, self.request.most_workers - size
         stopping = growing = False
-        next_look = time.monotonic() + _GROWING_SECONDS
+        next_look, halted_at = time.monotonic() + _GROWING_SECONDS, math.inf
         try:
             while group.follow(wants_stop=stopping or growing):
                 if interrupts.received and (not group.is_training or time.monotonic() > interrupts.deadline):
                     return
+                halted_at = min(halted_at, time.monotonic()) if group.halt else math.inf
+                if time.monotonic() > halted_at + interrupts.seconds:
+                    return  # only some ranks raised it, and the others wait for them
                 if interrupts.received and not stopping:
                     stopping = True
                     self.job.console.end_line()

@@ -6,7 +6,8 @@ import os
 import socket
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -19,7 +20,7 @@ from raygrad.cluster.console import Console
 from raygrad.cluster.directory import Directory
 from raygrad.cluster.hub import Line
 from raygrad.cluster.worker import Outcome, Plan, Stopped, Worker
-from raygrad.errors import ConfigurationError
+from raygrad.errors import ConfigurationError, TrainingStopped
 from raygrad.store.claim import marker
 
 _SIGHTING_SECONDS = 10.0  # a network file system may be slow to show a new file
@@ -35,6 +36,7 @@ class Job:
     link: ActorLink
     hub: Any
     console: Console
+    shown_alerts: set[Hashable] = field(default_factory=set)  # the driver adds to it
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
         job.plan,
         job.link,
         line,
+        frozenset(job.shown_alerts),
     )
     worker.become(me)
     try:
@@ -93,6 +96,9 @@ def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
             )
     except Stopped:
         pass
+    except TrainingStopped as error:
+        # Not a failure, at which Ray would kill the ranks that are still handing in their last figures.
+        line.tell("halted", TrainingStopped(str(error), error.checkpoint))
     except SystemExit as exit:
         if exit.code:
             raise

@@ -1,11 +1,12 @@
 """What a process knows about itself when `raygrad.launch` started it. Importing this does not import Ray."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from raygrad.cluster.link import Link
+    from raygrad.health.alert import Alert
     from raygrad.store.storage import Storage
 
 T = TypeVar("T")
@@ -62,6 +63,7 @@ class Worker:
     plan: Plan
     link: "Link"
     driver: Driver
+    shown_alerts: frozenset[Hashable] = frozenset()  # by the workers before a restart
     outcome: Outcome = field(default_factory=Outcome)
 
     @property
@@ -72,6 +74,12 @@ class Worker:
     def next_fit_has_begun(self) -> bool:
         """Before a restart."""
         return self.driver.call(self.plan.storage.of_fit(self.outcome.fits + 1).is_taken)
+
+    def is_news(self, alert: "Alert") -> bool:
+        """False if a replayed step raised it again. A rank that falls silent twice does so for two reasons."""
+        key = self.outcome.fits, alert.kind, alert.step, alert.rank, alert.parameter
+        self.driver.tell("alert", key)
+        return key not in self.shown_alerts or alert.kind == "silent_rank"
 
 
 _current: Worker | None = None

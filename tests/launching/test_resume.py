@@ -5,6 +5,7 @@ import os
 import pickle
 from functools import partial
 
+import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 import raygrad
 from raygrad.aggregation.messages import News
-from raygrad.callbacks import position
+from raygrad.callbacks import launched, position
 from raygrad.cluster import worker
 from raygrad.cluster.link import Link
 from raygrad.store.storage import Storage
@@ -126,6 +127,31 @@ def test_a_finished_run_can_be_made_longer(end, ranks, tmp_path):
     ranks(2).run(inside, tmp_path, max_steps=end)
     assert ranks(2).run(inside, tmp_path, plan={"id": "later"}, max_steps=14) == expected
     assert torch.load(Storage(tmp_path).checkpoint(14), weights_only=True)["global_step"] == 14
+
+
+class SaveAndHalt(L.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == self.step:
+            raise raygrad.TrainingStopped("halt", launched.save_now(trainer))
+
+
+def halted_at(step, **options):
+    with pytest.raises(raygrad.TrainingStopped) as error:
+        job.fit(**options | {"callbacks": [SaveAndHalt(step)]})
+    return error.value.checkpoint
+
+
+@pytest.mark.parametrize("setup", ["plain", "stateful"])
+def test_a_checkpoint_from_a_batchs_last_hook_resumes_exactly(setup, ranks, tmp_path):
+    options = SETUPS[setup] | {"max_steps": 20, "val_check_interval": 4}
+    for step in 4, 8, 9:  # a validation is due, the epoch's end too, and neither
+        paths = ranks(2).run(inside, tmp_path, partial(halted_at, step), {"checkpoint_steps": None}, **options)
+        assert paths == [Storage(tmp_path).checkpoint(step)] * 2
+    assert ranks(2).run(inside, tmp_path, **options) == ranks(2).run(job.weights, callbacks=[], devices=2, **options)
+    assert ranks(2).run(halted_at, 1, devices=2) == [None, None], "outside a launch"
 
 
 def ask_to_stop(trainer):
