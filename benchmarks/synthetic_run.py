@@ -37,7 +37,7 @@ class SyntheticRun:
 
     def write(self, folder):
         nodes = [f"node-{rank // 8}" for rank in range(self.ranks)]
-        attempts.begin(folder, dict.fromkeys(self.names, [1024, 1024]), Attempt(0, nodes, monitored=True), None)
+        attempts.begin(folder, dict.fromkeys(self.names, (1024, 1024)), Attempt(0, nodes, monitored=True), None)
         writers = {name: TableWriter(folder, name, 0) for name in SCHEMAS if name != "incidents"}
         for first in range(0, self.steps, _FLUSH_STEPS):
             steps = np.arange(first, min(first + _FLUSH_STEPS, self.steps))

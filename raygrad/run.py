@@ -115,14 +115,10 @@ class Run:
     ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """Counts and bin edges, as from `numpy.histogram`: the newest, or the last taken at or before `step`."""
         name, _ = self._look_up(of, name, None)
-        frame = tables.read(self.folder, "histograms", self._manifest).to_pandas()
-        chosen = (frame["of"] == of) & frame["parameter"].isin(
-            [one for one in self.parameters if belongs_to(one, name)]
-        )
-        frame = frame[chosen & (frame["step"] <= (np.inf if step is None else step))]
-        if frame.empty:
+        wanted = {one for one in self.parameters if belongs_to(one, name)}
+        if not (counts := tables.newest_histograms(self.folder, self._manifest, of, wanted, step)):
             raise self._nothing(f"histogram of {of}", name, None, None, "a monitor with a histogram_interval")
-        return bins.trim(np.sum(frame.drop_duplicates("parameter", keep="last")["counts"].tolist(), axis=0))
+        return bins.trim(np.sum(counts, axis=0))
 
     def alerts(self) -> list[Alert]:
         return tables.read_alerts(self.folder, self._manifest)
@@ -132,7 +128,7 @@ class Run:
         if path := flights.find(self.folder, self._manifest, alert.step):
             frame: pd.DataFrame = flights.read(path).to_pandas()
             return frame.sort_values("step", kind="stable", ignore_index=True)
-        raise NotRecordedError(f"There is no flight record for step {alert.step}. Only the first 100 alerts have one.")
+        raise NotRecordedError(f"There is no flight record for step {alert.step}: an attempt keeps its first 100.")
 
     def migrations(self) -> list[MigrationReport]:
         return migrations.read_all(self.folder, self._manifest)

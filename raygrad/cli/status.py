@@ -1,8 +1,8 @@
 """raygrad status."""
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
+from time import sleep
 
 from rich.console import Console
 from rich.live import Live
@@ -45,7 +45,7 @@ def _readings(run: Run, interval: float) -> Iterator[Status]:
         yield (reading := run.status())
         if reading.state != "running" and not (reading.state == "died" and is_launched(run.folder)):
             return
-        time.sleep(interval)
+        sleep(interval)
 
 
 def _changes(readings: Iterator[Status]) -> Iterator[Status]:

@@ -25,8 +25,9 @@ ACTIONS = {
     "stopped": "stopped the run",
 }
 _GUARDED = ("nonfinite", "explosion")
-_LAST_RESORTS = ("rollback", "stopped")  # these follow some steps after the fault
+_LAST_RESORTS = ("rollback", "stopped")  # these follow after the fault
 _AFTERMATH_STEPS = 10
+_LASTING_STEPS = 100  # of a fault that lasts this long, the guard then tells once in as many
 
 
 @dataclass
@@ -50,9 +51,15 @@ class Incident:
     @property
     def what(self) -> str:
         alert = self.first
-        if alert.kind == "nonfinite" and (subject := re.search("non-finite (loss|weights)", alert.message)):
+        if alert.kind not in ("nonfinite", *ACTIONS):
+            return FAULTS.get(alert.kind, alert.kind.replace("_", " "))
+        if subject := re.search("non-finite (loss|weights|gradient)|gradient spike", alert.message):
             return subject[0]
-        return "bad gradient" if alert.kind in ACTIONS else FAULTS.get(alert.kind, alert.kind.replace("_", " "))
+        return "high loss" if alert.kind in _LAST_RESORTS else FAULTS["nonfinite"]
+
+    @property
+    def is_nonfinite(self) -> bool:
+        return self.what.startswith("non-finite")
 
     @property
     def title(self) -> str:
@@ -76,7 +83,7 @@ class Incident:
 
 
 def gather(alerts: Iterable[Alert]) -> list[Incident]:
-    """In the order of their steps. A fault counts as handled only if the guard acted on that very step."""
+    """In the order of their steps. Skipping, clipping or dropping answers a fault only at that very step."""
     incidents: list[Incident] = []
     guarded: list[Incident] = []
     for alert in sorted(alerts, key=lambda alert: (alert.step, alert.kind in ACTIONS)):
@@ -84,14 +91,18 @@ def gather(alerts: Iterable[Alert]) -> list[Incident]:
             guarded[-1].alerts.append(alert)
             continue
         incidents.append(Incident([alert]))
-        if alert.kind in (*_GUARDED, *ACTIONS):
+        # Weights are spoilt by a step that the guard let pass.
+        if alert.kind in (*_GUARDED, *ACTIONS) and incidents[-1].what != "non-finite weights":
             guarded.append(incidents[-1])
     return incidents
 
 
 def _answers(action: Alert, incident: Incident) -> bool:
     delay = action.step - incident.alerts[-1].step
-    if not incident.actions:
+    if action.kind in _LAST_RESORTS:
+        return delay <= _AFTERMATH_STEPS or (action.kind == "stopped" and incident.alerts[-1].kind == "rollback")
+    if incident.alerts[-1].kind not in ACTIONS:
         return delay == 0
+    patience = _LASTING_STEPS if len(incident.alerts) >= _LASTING_STEPS else _AFTERMATH_STEPS
     same_rank = action.rank == incident.first.rank or None in (action.rank, incident.first.rank)
-    return delay == 0 or action.kind in _LAST_RESORTS or (delay <= _AFTERMATH_STEPS and same_rank)
+    return delay == 0 or (delay <= patience and same_rank)

@@ -1,5 +1,6 @@
 """The report: one HTML file with all its data, styles and scripts inside."""
 
+import math
 import time
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from raygrad.report.status import summarize
 from raygrad.store import files
 
 _MOST_INCIDENTS = 100
-_OPEN_INCIDENTS = 3
 
 
 def write(source: Source, path: Path) -> Path:
@@ -37,7 +37,7 @@ def _render(source: Source) -> str:
         range(len(incidents)),
         key=lambda index: (incidents[index].first is not status.verdict.alert, incidents[index].gravity),
     )[:_MOST_INCIDENTS]
-    anchors = {index: f"incident-{index + 1}" for index in sorted(gravest)}
+    anchors = {index: f"incident-{index + 1}" for index in gravest}
     alerts = {anchor: incidents[index].first for index, anchor in anchors.items()}
     ranks, own_norms = heat.ranks(source, np.concatenate([[], *map(flight.steps_around, alerts.values())]))
     steps = source.steps["step"]
@@ -63,9 +63,9 @@ def _render(source: Source) -> str:
         "page.html",
         status=status,
         data=data,
-        incidents=[(anchor, incidents[index], index in gravest[:_OPEN_INCIDENTS]) for index, anchor in anchors.items()],
+        incidents=[(anchor, incidents[index]) for index, anchor in anchors.items()],
         incident_count=len(incidents),
-        values=sum(int(np.prod(shape)) for shape in source.manifest.shapes.values()),
+        values=sum(math.prod(shape) for shape in source.manifest.shapes.values()),
         tensors=len(source.parameters),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
         plotly=get_plotlyjs(),

@@ -12,6 +12,7 @@ from raygrad.report.status import TIMES, Layer, Status
 from raygrad.report.wording import count, number
 
 _LOGARITHMIC_RANGE = 30
+_FEW_RANKS = 8  # these stand in their own order
 
 
 @dataclass(frozen=True)
@@ -86,14 +87,15 @@ def layers(status: Status, most: int) -> Sheet:
 
 
 def ranks(status: Status, most: int) -> Sheet:
+    few = len(status.ranks) <= min(most, _FEW_RANKS)
     rows = [
         [
             *(f"{one.rank} on {one.node}", _Faults(one.incidents), one.loss, one.grad_norm, one.max_grad_norm),
             *(1000 * getattr(one, name) for name in TIMES),
         ]
-        for one in sorted(status.ranks[:most], key=lambda one: one.rank * (len(status.ranks) <= most))
+        for one in (sorted(status.ranks, key=lambda one: one.rank) if few else status.ranks[:most])
     ]
-    header = ["Ranks" if len(status.ranks) <= most else "Worst ranks", "incidents", "loss", "own norm", "largest"]
+    header = ["Ranks" if few else "Worst ranks", "incidents", "loss", "own norm", "largest"]
     header += [name.replace("_seconds", " ms") for name in TIMES]
     return _sheet(header, rows, f"Over the last 100 steps. {_rest(status.ranks, most, 'rank')}".strip())
 

@@ -50,6 +50,8 @@ class Source:
         world_sizes = np.array([len(attempt.nodes) for attempt in self.manifest.attempts])
         whole = self.steps["ranks"] == world_sizes[self.steps["attempt"].astype(int)]
         suspect = steps >= min((alert.step for alert in nonfinite), default=np.inf)
+        if not any("non-finite loss" in alert.message for alert in nonfinite):
+            suspect &= np.isin(self.steps["optimizer"], self.steps["optimizer"][np.isfinite(loss)])
         return np.isinf(loss) | (np.isnan(loss) & whole & suspect)
 
     @property
@@ -85,7 +87,7 @@ class Source:
         """Each name's place among the parameters, or -1."""
         encoded = pc.dictionary_encode(names.combine_chunks())
         places = np.array([self._rows.get(name, -1) for name in encoded.dictionary.to_pylist()], np.int64)
-        return places[np.from_dlpack(encoded.indices)]
+        return places[np.from_dlpack(encoded.indices).astype(np.int64)]
 
     def only_overflowed(self, firsts: Floats, lasts: Floats) -> NDArray[np.bool_]:
         """For each span of steps, whether it has a loss scaler's overflow and nothing worse."""

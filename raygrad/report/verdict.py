@@ -11,6 +11,7 @@ from raygrad.migration.report import MigrationStatus
 from raygrad.report.incidents import Incident
 from raygrad.report.source import Source
 from raygrad.report.wording import count, duration, series
+from raygrad.store import tables
 from raygrad.store.manifest import is_launched
 from raygrad.values import Value, printable
 
@@ -55,19 +56,26 @@ def _main_finding(source: Source) -> tuple[Level, str, Incident | None, list[str
     for incident in source.incidents:
         if "stopped" in incident.actions and _is_current(incident, source):
             return "failed", _sentence(incident), incident, []
-    if cause := _cause_of_divergence(source):
+    cause = _lasting_cause(source)
+    if cause and not cause.handled:
         return "failed", f"{_sentence(cause)} The run has not recovered.", cause, ending
     if hang := _current_hang(source):
         return "failed", _sentence(hang), hang, ending
     if ending:
         return "failed", ending[0], None, ending[1:] + _last_words(source)
-    if gravest := min(source.incidents, key=lambda incident: incident.gravity, default=None):
+    gravest = min(source.incidents, key=lambda incident: incident.gravity, default=None)
+    if cause and _steps_since(cause.first, source):
+        return "warning", f"{_sentence(cause)} The fault has not gone away.", cause, []
+    if gravest:
         level: Level = "recovered" if gravest.handled else "warning"
         return level, _sentence(gravest), gravest, _sequel(gravest, source)
     if not source.attempt.monitored:
         return "unknown", "This run is not monitored.", None, ["GradientMonitor and WeightMonitor record its figures."]
     if not (recorded := len(source.steps["step"])):
         return "unknown", "No step is recorded" + (" yet." if source.state == "running" else "."), None, []
+    if source.nonfinite.any():
+        first = int(source.steps["step"][source.nonfinite][0])
+        return "warning", f"Step {first:,} was not finite, and its alert is not in the run folder.", None, []
     if source.state == "running" and source.idle_seconds > _IDLE_SECONDS:
         return "warning", f"No alert in {count(recorded, 'step')}, but the run has gone quiet.", None, []
     return "healthy", f"No alert in {count(recorded, 'step')}.", None, []
@@ -86,7 +94,7 @@ def _is_current(incident: Incident, source: Source) -> bool:
     return incident.alerts[-1].step >= source.attempt.first_step
 
 
-def _cause_of_divergence(source: Source) -> Incident | None:
+def _lasting_cause(source: Source) -> Incident | None:
     """The incident from which on no step has been finite."""
     steps, nonfinite = source.steps["step"], source.nonfinite
     # With several optimizers, one may diverge while the others go on.
@@ -94,9 +102,8 @@ def _cause_of_divergence(source: Source) -> Incident | None:
         its = source.steps["optimizer"] == optimizer
         if nonfinite[its][-1]:
             since = steps[its & (steps > steps[its & ~nonfinite].max(initial=-1))][0]
-            causes = [one for one in source.incidents if one.first.kind == "nonfinite" and one.first.step <= since]
-            # A step that the guard has only just dealt with is no divergence.
-            if causes and not (causes[-1].handled and since == steps[its][-1]):
+            causes = [one for one in source.incidents if one.is_nonfinite and one.first.step <= since]
+            if causes:
                 return causes[-1]
     return None
 
@@ -126,7 +133,7 @@ def _last_words(source: Source) -> list[str]:
 
 def _sequel(incident: Incident, source: Source) -> list[str]:
     later = source.steps["step"] > incident.alerts[-1].step
-    if incident.first.kind != "nonfinite" or not later.any():
+    if not incident.is_nonfinite or not later.any():
         return []
     bad = int((later & source.nonfinite).sum())
     outcome = f"of which {bad:,} {'was' if bad == 1 else 'were'} not finite" if bad else "all finite"
@@ -148,6 +155,8 @@ def _caveats(source: Source) -> list[str]:
     for report in source.migrations:
         if report.status in (MigrationStatus.ABORTED, MigrationStatus.ROLLED_BACK):
             caveats = [f"A migration from {report.from_kind} to {report.to_kind} was {report.status}: {report.reason}"]
+    if len(source.steps["step"]) and source.state != "running" and not tables.parts(source.folder, "ranks"):
+        caveats.append("The folder lacks its table of ranks, and may lack alerts too. If it is a copy, copy it again.")
     if source.dropped_steps:
         caveats.append(f"Figures are missing for {count(source.dropped_steps, 'step')}, which no alert can cover.")
     has_gradients = not np.isnan(source.steps["grad_norm"]).all()

@@ -1,7 +1,7 @@
 """The tables that grow with a run: a folder of Parquet files each, named ATTEMPT-PART.parquet."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from raygrad.errors import RunFolderError
 from raygrad.health.alert import Alert
 from raygrad.stats import bins
 from raygrad.stats.record import Floats
@@ -19,6 +20,7 @@ from raygrad.store.manifest import Manifest
 _PART_BYTES = 2**21
 # While the disk refuses writes, the oldest rows beyond this are given up.
 _MOST_UNWRITTEN_BYTES = 2**26
+_PART_NAME = "[0-9]*-" + "[0-9]" * 9 + ".parquet"  # and not a stray copy, as in "000-000000000 (1).parquet"
 
 
 def _schema(**types: str | pa.DataType) -> pa.Schema:
@@ -86,7 +88,7 @@ def path_of(folder: Path, table: str, attempt: int, part: int) -> Path:
 
 def parts(folder: Path, table: str) -> list[tuple[int, Path]]:
     """Each file with its attempt, oldest first."""
-    return [(int(path.name.partition("-")[0]), path) for path in sorted((folder / table).glob("[0-9]*.parquet"))]
+    return [(int(path.name.partition("-")[0]), path) for path in sorted((folder / table).glob(_PART_NAME))]
 
 
 def build(table: str, attempt: int, columns: dict[str, object]) -> pa.Table:
@@ -104,6 +106,8 @@ def scan(
         if attempt > manifest.attempt:  # begun since the manifest was read
             continue
         with files.open_parquet(path) as file:
+            if missing := set(SCHEMAS[table].names) - set(file.schema_arrow.names):
+                raise RunFolderError(f"{path} is not a part of the {table} table: it lacks {min(missing)!r}. Move it.")
             rows = file.read(columns and ["step", *columns])
         horizon = manifest.horizon(attempt)
         if attempt < manifest.attempt and files.numbers(rows, "step").max(initial=-1) >= horizon:
@@ -138,6 +142,23 @@ def read_alerts(folder: Path, manifest: Manifest) -> list[Alert]:
 def histogram_counts(histograms: pa.Table) -> NDArray[np.int64]:
     """[rows, BINS]."""
     return np.from_dlpack(pc.list_flatten(histograms["counts"]).combine_chunks()).reshape(-1, bins.BINS)
+
+
+def newest_histograms(
+    folder: Path, manifest: Manifest, of: str, parameters: Collection[str], step: int | None
+) -> list[NDArray[np.int64]]:
+    """Each parameter's last at or before `step`, from only the files that it takes to find them."""
+    found: dict[str, NDArray[np.int64]] = {}
+    for rows in scan(folder, "histograms", manifest, newest_first=True):
+        keys = zip(*(rows[name].to_pylist() for name in ("step", "of", "parameter")), strict=True)
+        found = {
+            parameter: counts.copy()
+            for (taken, subject, parameter), counts in zip(keys, histogram_counts(rows), strict=True)
+            if subject == of and parameter in parameters and parameter not in found and (step is None or taken <= step)
+        } | found
+        if len(found) == len(parameters):
+            break
+    return list(found.values())
 
 
 def dropped_steps(steps: pa.Table, manifest: Manifest) -> int:

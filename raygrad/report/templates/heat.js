@@ -1,7 +1,15 @@
 // Heat maps. A grid has `labels`, of which `perRow` share a row, and maps of [rows, columns] between `edges`.
 
 const rowCount = (grid) => Math.ceil(grid.labels.length / grid.perRow);
-const shortened = (name, most) => (name.length > most ? `…${name.slice(1 - most)}` : name);
+
+// What tells names apart is mostly their number and their end.
+function shortened(name, most) {
+  if (name.length <= most) return name;
+  const brief = name.replace(/\.(w)eight$|\.(b)ias$/, ".$1$2");
+  if (brief.length <= most) return brief;
+  const numbered = brief.replace(/^\D+\.(?=\d)/, "…");
+  return numbered.length <= most ? numbered : `${numbered.slice(0, 4)}…${numbered.slice(5 - most)}`;
+}
 
 function rowLabel(grid, row) {
   const labels = grid.labels.slice(row * grid.perRow, (row + 1) * grid.perRow);
@@ -27,7 +35,7 @@ function ratios(rows, against) {
 // `reach` is how many factors of ten from the level take the strongest colour.
 function colorScale(logarithms, reach) {
   if (reach) {
-    const stops = ["#1d4ed8", "#8fb4f5", color("neutral"), "#f9b47c", "#c81e1e"];
+    const stops = ["coldest", "cold", "neutral", "hot", "hottest"].map(color);
     const ticks = [-1, -0.5, 0, 0.5, 1].map((share) => share * reach);
     const factor = (tick) => +(10 ** Math.abs(tick)).toPrecision(2);
     const ticktext = ticks.map((tick) => (tick < 0 ? "÷" : "×") + factor(tick));
@@ -40,7 +48,8 @@ function colorScale(logarithms, reach) {
   return { stops: "Viridis", low, high, ticks, ticktext: ticks.map((tick) => number(10 ** tick)) };
 }
 
-// `against` is "row", "column", or null for absolute values. `rings` are { step, row, kind }.
+// `against` is "row", "column", or false for absolute values. `rings` are { step, row }. Without a `range` of steps
+// it is a flight record, whose last step is drawn wider.
 function drawHeat(element, grid, map, { against, reach, range, rings = [] }) {
   const columns = map.edges.length - 1;
   const rows = Array.from({ length: rowCount(grid) }, (_, row) => map.values.slice(row * columns, (row + 1) * columns));
@@ -59,6 +68,13 @@ function drawHeat(element, grid, map, { against, reach, range, rings = [] }) {
   const cells = {
     type: "heatmap", x: map.edges.map((edge) => edge - 0.5), y: Array.from({ length: rows.length + 1 }, (_, row) => row - 0.5),
     hovertext, hoverinfo: "text", hoverongaps: false,
+  };
+  if (!range) cells.x[columns] += Math.floor(0.06 * (map.edges[columns] - map.edges[0]));
+  const last = map.edges[columns - 1];
+  const lookBack = [75, 50, 25].map((back) => last - back);
+  const flightAxis = {
+    fixedrange: true, range: [cells.x[0], cells.x[columns]], tickangle: 0,
+    tickvals: [...lookBack, (cells.x[columns - 1] + cells.x[columns]) / 2], ticktext: [...lookBack, last].map(whole),
   };
   const narrow = element.clientWidth < 520;
   const traces = [
@@ -81,11 +97,11 @@ function drawHeat(element, grid, map, { against, reach, range, rings = [] }) {
   });
   const every = Math.ceil((rows.length * 13) / (element.clientHeight - 36));
   const tickvals = rows.map((_, row) => row).filter((row) => row % every === 0);
-  const ticktext = tickvals.map((row) => plain(shortened(grid.labels[row * grid.perRow], narrow ? 15 : 32)));
+  const ticktext = tickvals.map((row) => plain(shortened(grid.labels[row * grid.perRow], narrow ? 16 : 32)));
   const migrations = range ? data.marks.filter((mark) => mark.kind === "migration") : [];
   return draw(element, traces, {
     margin: { l: 8, r: 8, t: 10, b: 26 },
-    xaxis: range ? { range } : { fixedrange: true, tickformat: ",d", range: [cells.x[0], cells.x.at(-1)] },
+    xaxis: range ? { range } : flightAxis,
     yaxis: { range: [rows.length - 0.5, -0.5], tickvals, ticktext, tickfont: { size: 10 }, showgrid: false, ticklabelstandoff: 4 },
     shapes: migrations.map((mark) => upright(mark.step - 0.5, "migration", { layer: "above" })),
   });

@@ -1,7 +1,7 @@
 // Line charts: the training figures, and a rank among its peers.
 
 const SERIES = ["figure", "warning", "healthy", "migration", "handled"];
-const MOST_UPRIGHTS = 30; // more would hide the curve
+const PIXELS_AN_UPRIGHT = 50; // closer ones would hide the curve
 
 // A line cannot show a lone point.
 const line = (x, y, name, style) => ({
@@ -12,7 +12,7 @@ const line = (x, y, name, style) => ({
 function logAxis(values) {
   const positive = values.filter((value) => value > 0);
   const decades = Math.log10(quantile(positive, 1) / quantile(positive, 0));
-  return { type: "log", tickformat: ".3~g", ...(decades > 0.7 && { dtick: decades > 2 ? Math.ceil(decades / 5) : "D2" }) };
+  return { type: "log", tickformat: ".4~g", ...(decades > 0.7 && { dtick: decades > 2 ? Math.ceil(decades / 5) : "D2" }) };
 }
 
 // Whether a few large values would flatten the rest.
@@ -21,11 +21,11 @@ function wantsLog(chart) {
   return chart.name !== "lr" && quantile(values, 0) > 0 && quantile(values, 1) > 10 * quantile(values, 0.5);
 }
 
-function markTrace(marks, size) {
+function markTrace(marks) {
   return {
     x: marks.map((mark) => mark.step), y: marks.map(() => 1), yaxis: "y2", mode: "markers", showlegend: false, cliponaxis: false,
     marker: {
-      size, color: marks.map((mark) => color(mark.kind)),
+      size: 9, color: marks.map((mark) => color(mark.kind)),
       symbol: marks.map((mark) => (mark.kind === "migration" ? "diamond" : "triangle-down")),
     },
     customdata: marks.map((mark) => mark.anchor),
@@ -41,8 +41,9 @@ function drawCurve(element, chart, log, range) {
     beside: { color: color("beside"), width: 1 },
   })[one.role];
   const traces = chart.lines.map((one) => line(one.x, one.y, one.label, styleOf(one)));
+  if (chart.lines.at(-1).role === "beside") traces.reverse(); // so that it lies beneath
   const marks = data.marks.filter((mark) => range[0] <= mark.step && mark.step <= range[1]);
-  const uprights = marks.length > MOST_UPRIGHTS ? marks.filter((mark) => mark.kind === "migration") : marks;
+  const uprights = marks.filter((mark) => mark.kind === "migration" || marks.length * PIXELS_AN_UPRIGHT < element.clientWidth);
   const shades = data.nonfinite.map(([first, last]) => ({
     ...upright(first - 0.5, "nonfinite"), type: "rect", x1: last + 0.5, opacity: 0.25,
     fillcolor: color("nonfinite"), line: { color: color("nonfinite"), width: 2 },
@@ -50,7 +51,7 @@ function drawCurve(element, chart, log, range) {
   const visible = chart.lines.flatMap((one) => one.y.filter((y, at) => range[0] <= one.x[at] && one.x[at] <= range[1] && (y > 0 || !log)));
   const [low, high] = [0, 1].map((end) => (log ? Math.log10 : Number)(quantile(visible, end)));
   const fitted = high > low && { range: [low - 0.05 * (high - low), high + 0.09 * (high - low)] };
-  return draw(element, [...traces, markTrace(marks, 9)], {
+  return draw(element, [...traces, markTrace(marks)], {
     showlegend: traces.length > 1,
     xaxis: { range },
     yaxis: { ...(log ? logAxis(visible) : { type: "linear", tickformat: ".4~g" }), ...fitted },

@@ -40,14 +40,14 @@ function place(element, painter, listeners = {}) {
 }
 
 // Charts over the whole run zoom together.
-function placeByStep(element, painter, click) {
+function placeByStep(element, painter, listeners) {
   const zoom = (range) => {
     stepRange = range;
     setTimeout(() => refresh(...byStep));
   };
   byStep.push(element);
   place(element, painter, {
-    click,
+    ...listeners,
     doubleclick: () => zoom(WHOLE_RUN),
     relayout: (change) => "xaxis.range[0]" in change && zoom([...element.layout.xaxis.range]),
   });
@@ -55,7 +55,7 @@ function placeByStep(element, painter, click) {
 
 function reveal(anchor) {
   const target = document.getElementById(anchor);
-  target.open = true;
+  for (const fold of all("details")) fold.open ||= fold.contains(target);
   target.scrollIntoView({ behavior: "smooth" });
 }
 
@@ -64,7 +64,7 @@ for (const card of all("[data-curve]")) {
   log.checked = wantsLog(chart);
   log.onchange = () => refresh(plot);
   const follow = ({ points: [point] }) => point.customdata && reveal(point.customdata);
-  placeByStep(plot, () => drawCurve(plot, chart, log.checked, [...stepRange]), follow);
+  placeByStep(plot, () => drawCurve(plot, chart, log.checked, [...stepRange]), { click: follow });
 }
 
 for (const card of all("[data-heat]")) {
@@ -73,10 +73,13 @@ for (const card of all("[data-heat]")) {
   const [plot, relative, note] = [".plot", "input", ".note"].map((selector) => card.querySelector(selector));
   const tabs = all("button", card);
   let map = grid.maps[0];
+  const suitsRatios = () => !ofLayers || map.title === "Gradient norm";
+  relative.checked = suitsRatios();
   tabs.forEach((tab, index) => {
     tab.onclick = () => {
       tabs.forEach((other) => other.setAttribute("aria-pressed", other === tab));
       map = grid.maps[index];
+      relative.checked = suitsRatios();
       refresh(plot);
     };
   });
@@ -96,7 +99,7 @@ for (const card of all("[data-heat]")) {
     const against = relative.checked && (ofLayers ? "row" : "column");
     drawHeat(plot, grid, map, { against, reach: Math.log10(ofLayers ? 16 : 4), range: [...stepRange], rings });
   };
-  placeByStep(plot, painter, () => {});
+  placeByStep(plot, painter);
 }
 
 for (const plot of all("[data-peers]")) place(plot, () => drawPeers(plot, data.flights[plot.dataset.peers]));
