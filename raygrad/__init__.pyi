@@ -3,6 +3,7 @@ from .callbacks.migration_rules import OnAlert as OnAlert
 from .callbacks.migration_rules import OnPlateau as OnPlateau
 from .callbacks.monitors import GradientMonitor as GradientMonitor
 from .callbacks.monitors import WeightMonitor as WeightMonitor
+from .callbacks.spike_guard import SpikeGuard as SpikeGuard
 from .errors import CollectiveError as CollectiveError
 from .errors import ConfigurationError as ConfigurationError
 from .errors import LaunchError as LaunchError
@@ -10,6 +11,7 @@ from .errors import MigrationError as MigrationError
 from .errors import NotRecordedError as NotRecordedError
 from .errors import RaygradError as RaygradError
 from .errors import RunFolderError as RunFolderError
+from .errors import TrainingStopped as TrainingStopped
 from .errors import UnmeasurableError as UnmeasurableError
 from .health.alert import Alert as Alert
 from .launching import LaunchResult as LaunchResult

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from raygrad import torch_private
 
@@ -94,3 +95,14 @@ def test_a_scalers_scale_and_stage_are_found():
     assert (torch_private.current_scale(scaler), torch_private.is_unscaled(scaler, optimizer)) == (8, False)
     scaler.unscale_(optimizer)
     assert torch_private.is_unscaled(scaler, optimizer)
+
+
+def comm_hook_before_and_after():
+    ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    before = torch_private.has_comm_hook(ddp)
+    ddp.register_comm_hook(None, allreduce_hook)
+    return before, torch_private.has_comm_hook(ddp)
+
+
+def test_a_comm_hook_is_noticed(ranks):
+    assert ranks(2).run(comm_hook_before_and_after) == [(False, True)] * 2

@@ -16,8 +16,12 @@ def number(name: str, value: float, least: float = 0, above: float | None = None
 
 
 def count(name: str, value: int | None) -> int | None:
-    if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1):
-        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1, or None.")
+    return None if value is None else required_count(name, value, ", or None")
+
+
+def required_count(name: str, value: int, otherwise: str = "") -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1{otherwise}.")
     return value
 
 

@@ -16,6 +16,12 @@ from raygrad.lightning_private import ddp_options
 from raygrad.strategy.choices import gradient_hooks
 
 
+def shows_tensors(strategy: object) -> bool:
+    """FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own."""
+    known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
+    return known and not is_a(strategy, "DeepSpeedStrategy")
+
+
 class Terrain:
     def __init__(self, trainer: Trainer, parameters: Sequence[nn.Parameter], frozen: Sequence[nn.Parameter]) -> None:
         strategy, module = trainer.strategy, trainer.lightning_module
@@ -24,12 +30,11 @@ class Terrain:
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         ignored = torch_private.ignored_by_ddp(module)
         self._ignored = {parameter for name, parameter in module.named_parameters() if name in ignored}
-        self._replicas_are_equal = not is_a(strategy, "DDPStrategy") or ddp_options(strategy).replicas_are_equal
+        self.replicas_are_equal = not is_a(strategy, "DDPStrategy") or ddp_options(strategy).replicas_are_equal
         self._scaler = getattr(trainer.precision_plugin, "scaler", None)
 
-        # FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own.
-        known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-        self.has_tensors = known and not is_a(strategy, "DeepSpeedStrategy")
+        self.has_scaler = self._scaler is not None
+        self.has_tensors = shows_tensors(strategy)
         # Under tensor parallelism, ranks share a batch and none has a gradient of its own.
         whole = not any(isinstance(parameter, DTensor) for parameter in parameters)
         only_fsdp = bool(self._fsdp) and all(_is_data_parallel(parameter) for parameter in parameters)
@@ -43,7 +48,7 @@ class Terrain:
 
     # These four are looked up each time: after a migration, ShardedStrategy may go back to DDP's all-reduce.
     @property
-    def _ddp(self) -> DistributedDataParallel | None:
+    def ddp(self) -> DistributedDataParallel | None:
         model = self._trainer.strategy.model
         return model if isinstance(model, DistributedDataParallel) else None
 
@@ -53,12 +58,12 @@ class Terrain:
 
     @property
     def own_is_averaged(self) -> bool:
-        return self._trainer.world_size == 1 and not (self._ddp or self._fsdp)
+        return self._trainer.world_size == 1 and not (self.ddp or self._fsdp)
 
     @property
     def own_is_fleeting(self) -> bool:
         """Whether a gradient is overwritten, or freed, before the backward pass ends."""
-        ddp = self._ddp
+        ddp = self.ddp
         return bool(self._fsdp) or (ddp is not None and (ddp.gradient_as_bucket_view or ddp.static_graph))
 
     def autograd_leaves(self) -> Iterator[tuple[int, Tensor]]:
@@ -79,16 +84,16 @@ class Terrain:
     def next_backward_averages(self) -> bool:
         if self._trainer.world_size == 1 and not self._fsdp:
             return False
-        return bool(self._fsdp) or (self._ddp is not None and self._ddp.require_backward_grad_sync)
+        return bool(self._fsdp) or (self.ddp is not None and self.ddp.require_backward_grad_sync)
 
     def may_differ(self, parameter: Tensor) -> bool:
         """Whether the ranks hold different values of it on purpose."""
-        return not self._replicas_are_equal or parameter in self._ignored
+        return not self.replicas_are_equal or parameter in self._ignored
 
     def why_not_averaged(self, last_pass_averaged: bool) -> str | None:
-        if self._ddp is None or self._trainer.world_size == 1:
+        if self.ddp is None or self._trainer.world_size == 1:
             return None
-        if not self._replicas_are_equal or any(parameter.grad is not None for parameter in self._ignored):
+        if not self.replicas_are_equal or any(parameter.grad is not None for parameter in self._ignored):
             return "DDP is set up to let some gradients differ between the ranks"
         if any(parameter.grad is not None for parameter in self._frozen):
             return "DDP does not average the gradients of parameters that were frozen when fit began"

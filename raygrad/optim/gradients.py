@@ -96,6 +96,11 @@ class Gradients:
         divisor = divisor.to(self.device, torch.float32).reshape(())
         self.divisor = divisor if self.divisor is None else self.divisor * divisor
 
+    def scale_by(self, factor: Tensor) -> None:
+        self.defer_division(factor.reciprocal())
+        if self.clipped_norm is not None:
+            self.clipped_norm = self.clipped_norm * factor
+
     def agree_on_overflow(self, known: Tensor | None) -> Tensor:
         """Set `skip` if any rank holds a value that is not finite, or has a `known` flag that is set."""
         overflow = self._whole()[1] > 0

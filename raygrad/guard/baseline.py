@@ -1,0 +1,55 @@
+"""The recent level of a gradient's norm, and how far above it a spike begins."""
+
+import math
+import statistics
+import sys
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+_LEVEL_STEPS = 15  # few, so that the level follows a norm that grows steadily
+_RISE_STEPS = 256
+_WARM_UP = 5
+_YOUTH = 20  # a baseline of this many steps asks for twice the rise
+# A spike's rise is beyond these multiples of these quantiles. The first is five standard deviations if the norm's
+# logarithm is normal, and the second allows for a heavier tail.
+_MARGINS = ((0.9, 4.0), (0.99, 2.0))
+_LARGEST_RISE = 100.0
+
+
+class Limits(NamedTuple):
+    level: float = 0.0
+    spike: float = sys.float_info.max  # finite, so that an infinite norm is above it
+    samples: float = 0.0  # in a usual step, on all ranks together; 0 if unknown
+
+
+@dataclass
+class Baseline:
+    """It is given healthy steps only, so neither a spike nor a NaN can move it.
+
+    Attributes:
+        setting: Whatever changes the norm's scale when it changes.
+        rises: For each step, the logarithm of its norm over the level before it.
+    """
+
+    setting: str
+    norms: list[float] = field(default_factory=list)
+    samples: list[float] = field(default_factory=list)
+    rises: list[float] = field(default_factory=list)
+
+    def add(self, norm: float, samples: float) -> None:
+        if norm == 0:  # no backward pass, or nothing to learn from the batch
+            return
+        if self.norms:
+            self.rises.append(math.log(norm) - math.log(statistics.median(self.norms)))
+        self.norms.append(norm)
+        self.samples.append(samples)
+        del self.norms[:-_LEVEL_STEPS], self.samples[:-_LEVEL_STEPS], self.rises[:-_RISE_STEPS]
+
+    def limits(self, least_factor: float) -> Limits:
+        if len(self.norms) < _WARM_UP:
+            return Limits()
+        level, count = statistics.median(self.norms), len(self.rises)
+        rises = sorted(self.rises)
+        rise = max(multiple * rises[int(quantile * (count - 1))] for quantile, multiple in _MARGINS)
+        factor = max(least_factor, math.exp(min(rise, _LARGEST_RISE))) * (1 + _YOUTH / count)
+        return Limits(level, level * factor, statistics.median(self.samples))

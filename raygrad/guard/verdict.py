@@ -1,0 +1,108 @@
+"""The decision on one step: taken on the device, and read on the host once the next step is under way."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raygrad.guard.baseline import Limits
+from raygrad.guard.evidence import BEFORE, DROPPED, LOSS, NOW, OWN, PER_RANK, SAMPLES
+from raygrad.probes import transfer
+from raygrad.stats.record import Floats
+
+_BLAME_SHARE = 1 / 3  # of the largest own norm
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A verdict on the host. It is the same on every rank.
+
+    Attributes:
+        own: Each rank's own norm: infinite if not finite, and 0 if unknown.
+        is_overflow: A loss scaler is looking for its scale, which is nobody's fault.
+    """
+
+    norm: float
+    limits: Limits
+    samples: float
+    own: Floats
+    losses: Floats
+    dropped: list[int]
+    is_bad: bool
+    is_skipped: bool
+    is_overflow: bool
+
+    @property
+    def kinds(self) -> list[str]:
+        """Of the actions that were taken."""
+        dropped = ["rank_dropped"] if self.dropped and not self.is_skipped else []
+        return dropped + (["skipped" if self.is_skipped else "clipped"] if self.is_bad and not self.is_overflow else [])
+
+    @property
+    def least_loss(self) -> float:
+        """Harm to the weights shows on every rank, and a bad batch on one."""
+        return float(np.where(np.isfinite(self.losses), self.losses, np.inf).min())
+
+    @cached_property
+    def culprits(self) -> list[int]:
+        """Of a bad step. All ranks, if none stands out."""
+        if math.isfinite(self.norm):
+            own = np.where(np.isfinite(self.own), self.own, 0)
+            blamed = own >= _BLAME_SHARE * own.max()
+        else:
+            blamed = ~np.isfinite(self.losses)
+            blamed = blamed if blamed.any() else ~np.isfinite(self.own)
+        return np.flatnonzero(blamed).tolist() or list(range(len(self.own)))
+
+    @property
+    def culprit(self) -> int | None:
+        """The first of them, unless they are all alike."""
+        return self.culprits[0] if len(self.own) == 1 or len(self.culprits) < len(self.own) else None
+
+
+class Verdict:
+    """Scalars on the device.
+
+    Attributes:
+        skip: A float32 flag, as fused optimizers take it.
+        factor: What the gradient is to be multiplied by, or None if spikes are skipped.
+        norm_after: The gradient's norm once it has been.
+        is_spoilt: Whether this rank's forward passes may have harmed its buffers.
+    """
+
+    def __init__(
+        self, pool: Tensor, rank: int, limits: Limits, clips: bool, clip_limit: Tensor | float, scale: Tensor | None
+    ) -> None:
+        """`clip_limit` is a norm to which the gradient has been clipped since `pool[NOW]` was measured."""
+        norm = pool[:SAMPLES].max().sqrt()
+        spike: Tensor | float = limits.spike
+        if limits.samples:  # a small batch, as an epoch's last may be, has a larger norm
+            spike = (limits.samples / pool[SAMPLES]).nan_to_num(posinf=1).clamp(min=1).sqrt() * spike
+        is_bad = ~(norm <= spike)
+        skip = ~norm.isfinite() if clips else is_bad
+        self.skip = skip.float()
+        self.factor = self.norm_after = None
+        if clips:
+            now = pool[NOW].sqrt().clamp(max=clip_limit)  # type: ignore[arg-type]
+            self.factor = (limits.level / now).clamp(max=1).where(is_bad & ~skip, 1).float()
+            self.norm_after = now * self.factor
+        self.is_spoilt = is_bad | (pool[PER_RANK + 3 * rank + DROPPED] > 0)
+        is_overflow = torch.zeros_like(is_bad)
+        if scale is not None:  # down at 1, the scale cannot be the cause
+            is_overflow = ~norm.isfinite() & pool[PER_RANK + LOSS :: 3].isfinite().all() & (scale.reshape(()) > 1)
+            self.is_spoilt &= ~is_overflow
+        self._limits = limits
+        self._on_host = transfer.to_host(torch.cat([pool, torch.stack([is_bad, skip, is_overflow])]))
+        self._arrival = transfer.mark(pool.device)
+
+    def outcome(self) -> Outcome:
+        """Waits until the device has passed this step's backward pass."""
+        transfer.wait_for(self._arrival)
+        values = self._on_host.numpy()
+        ranks, flags = values[PER_RANK:-3].reshape(-1, 3), values[-3:].astype(bool).tolist()
+        norm = math.sqrt(values[[BEFORE, NOW]].max())
+        own, dropped = np.sqrt(ranks[:, OWN]), np.flatnonzero(ranks[:, DROPPED]).tolist()
+        return Outcome(norm, self._limits, float(values[SAMPLES]), own, ranks[:, LOSS], dropped, *flags)

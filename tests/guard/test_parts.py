@@ -1,0 +1,57 @@
+"""The baseline and the verdict, with no Trainer."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from raygrad.guard.baseline import Baseline, Limits
+from raygrad.guard.evidence import Evidence
+from raygrad.guard.verdict import Verdict
+
+CPU = torch.device("cpu")
+
+
+def spikes_among(norms):
+    baseline, spikes = Baseline(""), []
+    for step, norm in enumerate(norms):
+        if norm > baseline.limits(4.0).spike:
+            spikes.append(step)
+        else:
+            baseline.add(norm, 0)
+    return spikes
+
+
+@given(st.integers(0, 99), st.floats(0.01, 1.5), st.floats(-0.1, 0.1), st.floats(-30, 30))
+def test_noise_and_steady_growth_are_no_spikes_at_any_scale(seed, noise, growth, scale):
+    logarithms = np.random.default_rng(seed).normal(scale + growth * np.arange(400), noise)
+    assert len(spikes_among(np.exp(logarithms).tolist())) <= 1
+
+
+@given(st.integers(0, 99), st.sets(st.integers(20, 199), max_size=60), st.floats(20, 1e30))
+def test_every_spike_is_found_however_many_came_before(seed, steps, size):
+    norms = np.random.default_rng(seed).lognormal(0, 0.2, 200)
+    norms[list(steps)] *= size
+    assert spikes_among(norms.tolist()) == sorted(steps)
+
+
+def verdict_on(norm, samples=64, clips=False):
+    pool = Evidence(norm**2, norm**2, samples, 0.0, 1.0, 0).pooled(0, 1, CPU)
+    return Verdict(pool, 0, Limits(1.0, 4.0, 64), clips, math.inf, None)
+
+
+@pytest.mark.parametrize(
+    ("norm", "samples", "is_skipped"), [(4, 64, False), (4.1, 64, True), (15, 4, False), (17, 4, True), (4.1, 0, True)]
+)
+def test_a_small_batch_may_have_a_norm_larger_by_the_root_of_its_shortfall(norm, samples, is_skipped):
+    verdict = verdict_on(norm, samples)
+    assert bool(verdict.skip) == verdict.outcome().is_skipped == is_skipped
+
+
+@pytest.mark.parametrize(("norm", "factor", "skip"), [(0, 1, 0), (3, 1, 0), (8, 0.125, 0), (math.inf, 1, 1)])
+def test_clipping_touches_finite_spikes_only(norm, factor, skip):
+    verdict = verdict_on(norm, clips=True)
+    assert (verdict.factor, verdict.skip) == (factor, skip)
