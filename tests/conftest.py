@@ -1,5 +1,7 @@
 import gc
 import os
+import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -19,6 +21,13 @@ def _imports_are_no_garbage():
     gc.freeze()  # or each full collection looks through all of torch and Lightning
     yield
     gc.unfreeze()
+
+
+@pytest.fixture
+def scratch():
+    """Where the embedded Rays of this test's programs keep their files. tmp_path is too long for their sockets."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -61,7 +61,8 @@ def install(source, folder):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     offline = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-cache-dir"]
     subprocess.run([python, "-m", "pip", "install", "--quiet", *offline, source], check=True, cwd=folder)
-    where = subprocess.check_output([python, "-c", "import raygrad; print(raygrad.__file__)"], cwd=folder, text=True)
+    locate = ["env", "-u", "PYTHONPATH", python, "-c", "import raygrad; print(raygrad.__file__)"]
+    where = subprocess.check_output(locate, cwd=folder, text=True)
     assert where.startswith(str(site))
     return folder / "env/bin/raygrad"
 
@@ -85,12 +86,17 @@ def test_a_wheel_runs_the_demo_and_stays_on_loopback(tmp_path):
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=REPOSITORY, check=True
     )
     command = install(next(tmp_path.glob("*.whl")), tmp_path)
-    output, outside = programs.run_traced(command, "demo", "--steps=80", cwd=tmp_path, GLOO_SOCKET_IFNAME="eth0")
+    variables = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONPATH": str(programs.SITE)}
+    output, outside = programs.run_traced(command, "demo", "--steps=80", cwd=tmp_path, **variables)
     assert outside == set()
     check_demo(output, tmp_path, 80)
 
 
 @pytest.mark.skipif(not (REPOSITORY / ".git").exists(), reason="not a git checkout")
-def test_an_install_from_git_runs_the_demo(tmp_path):
+def test_an_install_from_git_has_every_file_and_its_command(tmp_path):
     command = install(f"git+{REPOSITORY.as_uri()}", tmp_path)
-    check_demo(programs.run("env", "-u", "PYTHONPATH", command, "demo", "--steps=80", cwd=tmp_path), tmp_path, 80)
+    [site] = tmp_path.glob("env/lib/*/site-packages")
+    listing = ["git", "ls-tree", "-r", "--name-only", "HEAD", "raygrad"]
+    committed = subprocess.check_output(listing, cwd=REPOSITORY, text=True).split()
+    assert committed and all((site / name).is_file() for name in committed)
+    assert "demo" in programs.run("env", "-u", "PYTHONPATH", command, "--help", cwd=tmp_path)

@@ -97,3 +97,4 @@ def test_the_laptop_config_trains_a_users_own_module_and_migrates(tmp_path):
     saved = yaml.safe_load((found.folder / "config.yaml").read_text())
     assert (saved["model"]["class_path"], saved["trainer"]["max_steps"]) == ("mine.Mine", 30)
     assert str(found.folder / "checkpoints/step-00000030.ckpt") in output
+    assert output.count("Epoch 0") == 1, "one progress bar"

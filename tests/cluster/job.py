@@ -30,7 +30,9 @@ class Job(toy.Toy):
                 file.write(".")
 
     def on_train_end(self):
+        assert not getattr(self.trainer.strategy, "averages_in_grad", False)
         if self.reference:
+            self.folder.mkdir(exist_ok=True)
             torch.save(self.reference.steps, self.folder / f"reference-{self.global_rank}.pt")
         assert ("ray" in sys.modules) == ("RAY_JOB_ID" in os.environ), "a rank that is no Ray worker imported Ray"
 
@@ -43,11 +45,6 @@ def fit(folder, batches, **options):
     return monitors[0].run
 
 
-def fit_sharded(folder, batches):
-    fit(folder, batches, strategy=raygrad.ShardedStrategy())
-    return os.environ["HOME"], Path.cwd()
-
-
 def fit_in_ray_train(folder, batches):
     from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment
 
@@ -56,12 +53,7 @@ def fit_in_ray_train(folder, batches):
 
 def main(how, folder, batches="6"):
     folder, batches = Path(folder), int(batches)
-    if how == "launch":
-        result = raygrad.launch(partial(fit_sharded, folder, batches), num_workers=2, storage_path=folder)
-        assert result.value == (os.environ["HOME"], Path.cwd())
-        assert torch.load(result.checkpoint)["global_step"] == batches
-        run = result.run
-    elif how == "ray-train":
+    if how == "ray-train":
         from ray.train import RunConfig, ScalingConfig
         from ray.train.torch import TorchTrainer
 
@@ -74,9 +66,14 @@ def main(how, folder, batches="6"):
             }
             TorchTrainer(partial(fit_in_ray_train, folder, batches), **configs).fit()
         run = raygrad.Run.open(folder)
+    elif how == "plain":
+        run = fit(folder, batches)
+    elif how == "spawn":
+        run = fit(folder / "sharded", batches, strategy=raygrad.ShardedStrategy(start_method="spawn"), devices=2)
     else:
-        options = {"plain": {}, "two-hosts": {"strategy": "ddp", "num_nodes": 2}}
-        run = fit(folder, batches, **options.get(how, {"strategy": how, "devices": 2}))
+        world = {"num_nodes": 2} if how == "two-hosts" else {"devices": 2}
+        fit(folder / "ddp", batches, strategy="ddp", **world)
+        run = fit(folder / "sharded", batches, strategy=raygrad.ShardedStrategy(), **world)
     assert len(run.history()) == batches
 
 

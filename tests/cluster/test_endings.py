@@ -2,8 +2,6 @@
 
 import os
 import signal
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -18,18 +16,15 @@ def steps_recorded(folder):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
-@pytest.mark.parametrize("how", ["plain", "launch"])
-def test_nothing_is_left_running(how, ending, tmp_path):
-    with tempfile.TemporaryDirectory(dir="/tmp") as scratch:
-        env = os.environ | {"RAY_TMPDIR": scratch}
-        with Program(*JOB, how, tmp_path, 20_000, cwd=tmp_path, env=env) as program:
-            seen = program.until(lambda: steps_recorded(tmp_path))
-            assert len(program.survivors()) > 5
-            # A terminal signals the whole group; a crash takes one process.
-            os.killpg(program.pid, ending) if ending == signal.SIGINT else os.kill(program.pid, ending)
-            assert program.wait() != 0
-            wait_for(lambda: not program.survivors(), 20)
-        assert not any(Path(scratch).glob("raygrad-*"))
+def test_nothing_is_left_running(ending, scratch, tmp_path):
+    with Program("env", f"RAY_TMPDIR={scratch}", *JOB, "plain", tmp_path, 20_000, cwd=tmp_path) as program:
+        seen = program.until(lambda: steps_recorded(tmp_path))
+        assert len(program.survivors()) > 5
+        # A terminal signals the whole group; a crash takes one process.
+        os.killpg(program.pid, ending) if ending == signal.SIGINT else os.kill(program.pid, ending)
+        assert program.wait() != 0
+        wait_for(lambda: not program.survivors(), 20)
+    assert not any(scratch.glob("raygrad-*"))
 
     run = raygrad.Run.open(tmp_path)
     history, trained = run.history(), len((tmp_path / "steps-0").read_text())

@@ -12,6 +12,7 @@ from tests.callbacks.setups import Setup
 from tests.hosts import Network
 
 JOB = (sys.executable, "-m", "tests.cluster.job")
+SHARDED = {"rtol": 1e-5, "atol": 1e-6}  # its step rounds differently
 
 
 def fit_unwatched(root):
@@ -33,16 +34,20 @@ def check(folder, unwatched=None, **tolerance):
     return run
 
 
-@pytest.mark.parametrize("how", ["ddp", "ddp_spawn", "ray-train"])
-def test_two_ranks(how, unwatched, tmp_path):
-    programs.run(*JOB, how, tmp_path, cwd=tmp_path)
+def test_lightnings_own_launcher(unwatched, tmp_path):
+    programs.run(*JOB, "popen", tmp_path, cwd=tmp_path)
+    check(tmp_path / "ddp", unwatched)
+    check(tmp_path / "sharded", unwatched, **SHARDED)
+
+
+def test_spawned_ranks(unwatched, tmp_path):
+    programs.run(*JOB, "spawn", tmp_path, cwd=tmp_path)
+    check(tmp_path / "sharded", unwatched, **SHARDED)
+
+
+def test_the_users_own_ray_train(unwatched, tmp_path):
+    programs.run(*JOB, "ray-train", tmp_path, cwd=tmp_path)
     check(tmp_path, unwatched)
-
-
-def test_launch(unwatched, tmp_path):
-    output = programs.run(*JOB, "launch", tmp_path, cwd=tmp_path)
-    check(tmp_path, unwatched, rtol=1e-5, atol=1e-6)  # the sharded step rounds differently
-    assert output.count("6/6") == 1, "one progress bar"
 
 
 @programs.needs_namespaces
@@ -55,11 +60,12 @@ def test_torchrun_on_two_hosts_with_no_ray_cluster(unwatched, tmp_path):
             for rank, host in enumerate(hosts)
         ]
         assert [job.wait() for job in jobs] == [0, 0]
-    assert '"nodes": ["host-1", "host-2"]' in (check(tmp_path, unwatched).folder / "raygrad.json").read_text()
+    check(tmp_path / "sharded", unwatched, **SHARDED)
+    assert '"nodes": ["host-1", "host-2"]' in (check(tmp_path / "ddp", unwatched).folder / "raygrad.json").read_text()
 
 
 @programs.needs_namespaces
 def test_a_plain_trainers_ray_stays_on_loopback(tmp_path):
-    _, outside = programs.run_traced(*JOB, "plain", tmp_path, cwd=tmp_path, PYTHONPATH=str(programs.REPOSITORY))
+    _, outside = programs.run_traced(*JOB, "plain", tmp_path, cwd=tmp_path, PYTHONPATH=programs.PYTHONPATH)
     assert outside == set()
     check(tmp_path)

@@ -18,10 +18,6 @@ def wait_at_gate(gates, trainer):
     (gates / f"reached-{trainer.global_step}").touch()
     while (gates / str(trainer.global_step)).exists():
         time.sleep(0.02)
-    if (gates / f"fail-{trainer.global_step}").exists() and trainer.global_rank == 1:
-        raise ZeroDivisionError("the user's own mistake")
-    if (gates / "slow").exists():
-        time.sleep(0.2)
 
 
 def die_in_a_migration(sign):

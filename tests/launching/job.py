@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import raygrad
 
+SPIKE = 21
+
 
 class Noisy(Dataset):
     def __len__(self):
@@ -34,7 +36,8 @@ class Model(L.LightningModule):
         if self.at_batch:
             self.at_batch(self.trainer)
         self.seen += batch[1].tolist()
-        return (self.net(batch[0]) * self.cooling - batch[0] * self.gain).square().mean()
+        loss = (self.net(batch[0]) * self.cooling - batch[0] * self.gain).square().mean()
+        return 1000 * loss if self.global_step == SPIKE else loss
 
     def validation_step(self, batch):
         self.log("val", self.net(batch[0]).square().mean(), sync_dist=True)

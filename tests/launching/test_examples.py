@@ -1,3 +1,5 @@
+import os
+import runpy
 import sys
 
 import tokenizers
@@ -8,8 +10,11 @@ import raygrad
 from tests.programs import REPOSITORY, run
 
 
-def test_the_monitor_example_finds_its_wrong_label(tmp_path):
-    assert "('explosion', 150)" in run(sys.executable, REPOSITORY / "examples/monitor.py", cwd=tmp_path)
+def test_the_monitor_example_finds_its_wrong_label(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # seed_everything leaves its seed there
+    runpy.run_path(str(REPOSITORY / "examples/monitor.py"), run_name="__main__")
+    assert "('explosion', 150)" in capsys.readouterr().out
 
 
 def test_a_hugging_face_model_is_fine_tuned(tmp_path):
@@ -21,7 +26,7 @@ def test_a_hugging_face_model_is_fine_tuned(tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
 
     example = sys.executable, REPOSITORY / "examples/launch_finetune.py"
-    run("env", "-u", "PYTHONPATH", *example, "--model=tiny", "--steps=30", cwd=tmp_path)
+    run("env", "-u", "PYTHONPATH", *example, "--model=tiny", "--steps=30", "--workers=1", cwd=tmp_path)
     loss = raygrad.Run.open(tmp_path).history()["loss"]
     assert len(loss) == 30
     assert loss.tail(5).mean() < loss.head(5).mean()

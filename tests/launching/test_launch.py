@@ -1,56 +1,103 @@
 """launch on an embedded Ray: its endings, and what it refuses."""
 
-import json
 import os
+import re
 import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
+import torch
 
 import raygrad
+from raygrad.cluster.interrupts import Interrupts
 from raygrad.cluster.room import Survey
 from raygrad.store.claim import claimed
+from raygrad.store.manifest import Manifest
 from raygrad.store.storage import Storage
-from tests.launching import job
-from tests.launching.support import driver, result_of
+from tests.callbacks import toy
+from tests.launching import bare, job
+from tests.launching.support import driver
+from tests.launching.test_resume import inside
 from tests.programs import Program, wait_for
 
-
-def state_of(folder):
-    return json.loads((folder / "raygrad_runs/run/raygrad.json").read_text())["state"]
+SPIKE_ALERT = f"step {job.SPIKE}: exploding"
 
 
-def test_a_run_is_stopped_fails_is_killed_and_still_ends_as_an_unbroken_one(ranks, tmp_path):
-    options = {"num_workers": 2, "name": "run", "checkpoint_steps": 20}
-    (tmp_path / "slow").touch()
-    with Program(*driver(tmp_path, **options), cwd=tmp_path) as program:
-        program.until((tmp_path / "reached-1").exists)
-        os.kill(program.pid, signal.SIGTERM)
-        assert program.wait() == 128 + signal.SIGTERM
-        wait_for(lambda: not program.survivors(), 5)
-        run = raygrad.Run.open(tmp_path)
-        assert f"Stopped at step {len(run.history())}, and saved" in program.output
-    assert state_of(tmp_path) == "stopped"
+def test_a_run_resumes_is_killed_twice_and_stops_with_the_weights_of_an_unbroken_one(ranks, scratch, tmp_path):
+    run = raygrad.Run(tmp_path / "raygrad_runs/run")
+    ranks(2).run(inside, run.folder, max_steps=3, plan={"id": "earlier"})
     with pytest.raises(raygrad.ConfigurationError, match="never overwrites"):
-        raygrad.launch(print, storage_path=tmp_path / "raygrad_runs", name="run")
+        raygrad.launch(print, storage_path=run.folder.parent, name="run")
 
-    (tmp_path / "slow").unlink()
-    for name in "fail-18", "20", "die-in-migration":
+    for name in "20", "22", "24", "die-in-migration":
         (tmp_path / name).touch()
-    with Program(*driver(tmp_path, resume=True, max_failures=3, **options), cwd=tmp_path) as program:
-        program.until(lambda: "Restart 1 of 3" in program.output)
-        (tmp_path / "fail-18").unlink()
-        first_traceback = program.output.partition("Traceback")[2].partition("Restart")[0]
-        assert first_traceback.endswith("ZeroDivisionError: the user's own mistake\n")
+    options = {"num_workers": 2, "name": "run", "resume": True, "checkpoint_steps": 20, "max_failures": 2}
+    command = "env", f"RAY_TMPDIR={scratch}", *driver(tmp_path, **options)
+    with Program(*command, cwd=tmp_path) as program, ThreadPoolExecutor() as pool:
         program.until((tmp_path / "reached-20").exists)  # just after a save
         next(each for each in program.survivors() if "RayTrainWorker" in each.cmdline()[0]).kill()
         (tmp_path / "20").unlink()
-        report = run.migrate("lion", step=22, timeout=200)  # asked between two attempts, and answered after a third
-        assert (report.status, report.step) == ("committed", 22)
-        weights = result_of(program)[0]
-        assert program.output.count("died without a traceback") == 2
-    assert weights == ranks(2).run(job.weights, devices=2, schedule={22: "lion"}, default_root_dir=tmp_path / "x")[0]
-    assert run.history()["step"].tolist() == list(range(30))
-    assert state_of(tmp_path) == "finished"
+        report = pool.submit(run.migrate, "lion", step=23, timeout=200)  # before a second attempt; answered by a third
+        program.until(lambda: SPIKE_ALERT in program.output)
+        (tmp_path / "22").unlink()
+        assert (report.result().status, report.result().step) == ("committed", 23)
+        os.killpg(program.pid, signal.SIGTERM)
+        program.until(lambda: "Stopping with a checkpoint" in program.output)
+        time.sleep(1)  # for the wish to reach rank 0
+        (tmp_path / "24").unlink()
+        assert program.wait() == 128 + signal.SIGTERM
+        wait_for(lambda: not program.survivors(), 5)
+        output = program.output
+    assert not any(scratch.glob("raygrad-*"))
+    assert (output.count("died without a traceback"), output.count(SPIKE_ALERT)) == (2, 1)
+    assert [alert.step for alert in run.alerts() if alert.kind == "explosion"] == [job.SPIKE]
+    manifest = Manifest.read(run.folder)
+    assert (manifest.state, manifest.attempts[-1].pid) == ("stopped", program.pid)
+
+    end, path = re.search(r"Stopped at step (\d+), and saved (.+)", output).groups()
+    whole = {"devices": 2, "schedule": {23: "lion"}, "max_steps": int(end), "default_root_dir": tmp_path / "whole"}
+    saved = [weight for name, weight in torch.load(path)["state_dict"].items() if name.startswith("net.")]
+    assert torch.nn.utils.parameters_to_vector(saved).tolist() == ranks(2).run(job.weights, **whole)[0]
+    for by in "step", "rank":
+        expected = raygrad.Run.open(tmp_path / "whole").history(by).query("step >= 3")[["step", "loss", "grad_norm"]]
+        assert run.history(by)[expected.columns].to_numpy() == pytest.approx(expected.to_numpy())
+
+
+def test_a_failure_is_shown_by_its_own_traceback_and_retried_but_a_halt_is_not(tmp_path):
+    options = {"num_workers": 2, "max_failures": 3, "env": {"COLOUR": "red"}, "storage_path": tmp_path}
+    with toy.said() as said, pytest.raises(raygrad.TrainingStopped, match="past saving") as halt:
+        raygrad.launch(partial(bare.fail_and_then_halt, tmp_path), **options)
+    assert halt.value.checkpoint == "last.ckpt"
+    [failure] = said
+    assert failure.startswith("Rank 1 on ")
+    assert failure.endswith("ZeroDivisionError: the user's own mistake\nRestart 1 of 3.")
+    assert (tmp_path / "starts-0").read_text() == f"{Path.home()} {Path.cwd()} red\n" * 2
+
+
+def test_a_killed_driver_leaves_nothing_running(scratch, tmp_path):
+    with Program("env", f"RAY_TMPDIR={scratch}", sys.executable, "-m", bare.__name__, cwd=tmp_path) as program:
+        program.until(lambda: "hanging" in program.output)
+        assert len(program.survivors()) > 5
+        os.kill(program.pid, signal.SIGKILL)
+        wait_for(lambda: not program.survivors(), 20)
+    assert not any(scratch.glob("raygrad-*"))
+
+
+def test_each_further_ctrl_c_waits_less_and_a_repeated_sigterm_changes_nothing(monkeypatch):
+    handlers = {}
+    monkeypatch.setattr(signal, "signal", handlers.__setitem__)
+    interrupts = Interrupts(60)
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGTERM:
+        handlers[number](number, None)
+        assert interrupts.deadline - time.monotonic() == pytest.approx(60, abs=10)
+    handlers[signal.SIGINT](signal.SIGINT, None)
+    assert interrupts.deadline <= time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        handlers[signal.SIGINT](signal.SIGINT, None)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
-"""However the ranks were started, the result is DDP's."""
+"""The strategy under a launch, and by its name. tests/cluster/test_launchers.py has the other launchers."""
 
 import inspect
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -24,10 +23,7 @@ def under_ddp():
 
 
 def python(*arguments):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    run = subprocess.run(
-        [sys.executable, *map(str, arguments)], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
+    run = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return run.stdout
 
@@ -40,14 +36,6 @@ def torchrun():
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-
-
-@pytest.mark.parametrize("launcher", ["popen", "spawn", "torchrun"])
-def test_lightnings_launchers_and_torchrun(ranks, tmp_path, launcher):
-    prefix, start_method = (torchrun(), "popen") if launcher == "torchrun" else ([], launcher)
-    python(*prefix, "-m", "tests.strategy.program", start_method, tmp_path)
-    for rank, expected in enumerate(ranks(2).run(under_ddp)):
-        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), expected)
 
 
 def place(rank, device_index=None):
