@@ -1,11 +1,16 @@
+from .callbacks.gradient_check import GradientCheck as GradientCheck
 from .callbacks.migration import OptimizerMigration as OptimizerMigration
 from .callbacks.migration_rules import OnAlert as OnAlert
 from .callbacks.migration_rules import OnPlateau as OnPlateau
 from .callbacks.monitors import GradientMonitor as GradientMonitor
 from .callbacks.monitors import WeightMonitor as WeightMonitor
 from .callbacks.spike_guard import SpikeGuard as SpikeGuard
+from .checking.checker import GradientChecker as GradientChecker
+from .checking.config import GradientCheckConfig as GradientCheckConfig
+from .checking.result import GradientCheckResult as GradientCheckResult
 from .errors import CollectiveError as CollectiveError
 from .errors import ConfigurationError as ConfigurationError
+from .errors import GradientCheckError as GradientCheckError
 from .errors import LaunchError as LaunchError
 from .errors import MigrationError as MigrationError
 from .errors import NotRecordedError as NotRecordedError

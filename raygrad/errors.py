@@ -45,3 +45,11 @@ class TrainingStopped(RaygradError, RuntimeError):
     def __init__(self, message: str, checkpoint: str | None = None) -> None:
         super().__init__(message)
         self.checkpoint = checkpoint
+
+
+class GradientCheckError(RaygradError, RuntimeError):
+    """GradientCheck ended a fit. `result` is the GradientCheckResult that made it."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result

@@ -14,7 +14,7 @@ from raygrad.errors import RaygradError
 from raygrad.values import printable
 
 # Each is the function NAME in the module raygrad.cli.NAME, which is imported only if it is needed.
-COMMANDS = ("demo", "fit", "status", "report", "migrate", "convert")
+COMMANDS = ("demo", "fit", "status", "report", "migrate", "convert", "check")
 
 
 def _function(name: str) -> Callable[..., None]:
@@ -52,8 +52,8 @@ def _with_flags_set(args: list[str], function: Callable[..., None]) -> list[str]
 
 
 def _dispatch(args: list[str]) -> None:
-    if args[:1] == ["fit"]:  # it has LightningCLI's parser
-        return _function("fit")(args[1:])
+    if args[:1] in (["fit"], ["check"]):  # these have LightningCLI's parser
+        return _function(args[0])(args[1:])
     chosen = args[0] if args and args[0] in COMMANDS else None
     parser = ArgumentParser(prog="raygrad", description="Watch and steer a PyTorch Lightning run.")
     commands = parser.add_subcommands(dest="command")
