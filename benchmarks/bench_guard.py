@@ -97,7 +97,12 @@ def train(method, fault, seed):
     module, options = Struck(fault), METHODS[method]()
     guards = [each for each in options.get("callbacks", ()) if isinstance(each, raygrad.SpikeGuard)]
     with tempfile.TemporaryDirectory() as root:
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        quiet = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
         trainer = L.Trainer(
             accelerator="cpu", strategy="ddp", devices=WORLD, max_epochs=1, default_root_dir=root, **quiet, **options
         )
@@ -119,8 +124,7 @@ def main(seed=0):
                     print(f"{method}, {fault}: {counts or 'touched no step'}")
     finally:
         ranks.close()
-    print(hardware())
-    print_table(["validation loss", "no fault", *FAULTS[1:]], rows)
+    print_table(f"Validation loss. {hardware()}", ["method", "no fault", *FAULTS[1:]], rows)
 
 
 if __name__ == "__main__":

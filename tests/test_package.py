@@ -72,12 +72,19 @@ def check_demo(output, folder, steps):
     [report] = run.migrations()
     assert (report.status, report.to_kind, report.step, report.ranks) == ("committed", "lion", steps // 2, 2)
     assert output.count(str(report)) == 1
-    assert output.endswith(f"Run folder: {run.folder}\n")
-    assert all(part in output for part in (f"{steps}/{steps}", "blocks.3", "own grad norm"))
+    assert output.endswith(f"Run folder: {run.folder}\nReport: {run.folder / 'report.html'}\n")
+    assert (run.folder / "report.html").stat().st_size
+    acted = [each for each in run.alerts() if each.kind in ("nonfinite", "rank_dropped", "skipped")]
+    fault = (steps // 4, 1, "blocks.2.attn.qkv.weight")
+    assert [(each.kind, each.step, each.rank, each.parameter) for each in acted] == [
+        ("nonfinite", *fault),
+        ("rank_dropped", *fault),
+    ]
+    assert all(part in output for part in (f"{steps}/{steps}", "blocks.2", "Ranks", "RECOVERED"))
     assert "pid=" not in output, "Ray's own chatter"
     loss = run.history()["loss"].rolling(10).mean()
     assert loss[9] > loss[steps // 2 - 1] > loss[steps - 1]
-    assert all(len(run.gradients(name, rank=1).norm_history) == steps for name in run.parameters)
+    assert all(len(run.gradients(name, rank=0).norm_history) == steps for name in run.parameters)
 
 
 @programs.needs_namespaces

@@ -87,7 +87,7 @@ class Inquiry:
         if exchange := self._own_exchange(optimizer):
             before = evidence.squares_in(exchange.current.records)
             return before, before, math.inf if exchange.current.clipped_norm is None else exchange.current.clipped_norm
-        taken = None
+        taken: Figure | None = None
         if draft and draft.gradient and None not in terrain.indices_of(optimizer):
             taken = evidence.squares_of_members(draft.gradient, draft.members)
             taken = _unscaled(taken, terrain.scale()) if draft.gradient.is_scaled else taken

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from raygrad.cli import tables
+from raygrad.cli.status_view import render
 from raygrad.demo import job
 from raygrad.errors import ConfigurationError
 from raygrad.store.manifest import RUNS_FOLDER
@@ -13,7 +13,7 @@ _LEAST_STEPS = 40
 
 
 def demo(steps: int = 400, storage_path: Path = Path(RUNS_FOLDER)) -> None:
-    """Train a small GPT on two workers, watch every gradient, and change from Adam to Lion halfway.
+    """Train a small GPT on two workers, survive a fault on one, and change from Adam to Lion halfway.
 
     Args:
         steps: Optimizer steps in all.
@@ -23,6 +23,10 @@ def demo(steps: int = 400, storage_path: Path = Path(RUNS_FOLDER)) -> None:
         raise ConfigurationError(f"--steps={steps} leaves no time to migrate: give at least {_LEAST_STEPS}.")
     console = Console(markup=False, highlight=False, soft_wrap=True)
     console.print(f"Starting Ray and {job.WORKERS} workers, to train a small GPT on Python's standard library.")
+    console.print(
+        f"A fault is planted: at step {job.fault_step(steps)}, rank {job.FAULTY_RANK} gets a NaN in the backward pass "
+        f"of {job.FAULTY_LAYER}. raygrad is not told."
+    )
     run = job.run(steps, storage_path)
 
     loss, window = run.history()["loss"], steps // 20
@@ -31,5 +35,5 @@ def demo(steps: int = 400, storage_path: Path = Path(RUNS_FOLDER)) -> None:
         before = loss[: report.step].tail(window).mean()
         console.print(f", {before:.2f} before the change to {report.to_kind}", end="")
     console.print(f", {loss.tail(window).mean():.2f} at the end.\n")
-    console.print(tables.layers(run), tables.ranks(run), soft_wrap=False)
-    console.print(f"Run folder: {run.folder}")
+    console.print(render(run.status()), soft_wrap=False)
+    console.print(f"\nRun folder: {run.folder}\nReport: {run.report()}")

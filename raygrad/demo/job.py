@@ -1,4 +1,4 @@
-"""The demo's launch: two workers train the GPT, and halfway the driver asks them to change to Lion."""
+"""The demo's launch: two workers train the GPT, one meets a fault, and halfway the driver asks for Lion."""
 
 import threading
 import time
@@ -10,11 +10,17 @@ import raygrad
 from raygrad.store.manifest import FILE_NAME, new_name
 
 WORKERS = 2
+FAULTY_RANK, FAULTY_LAYER = 1, "blocks.2.attn.qkv"
+
+
+def fault_step(steps: int) -> int:
+    return steps // 4
 
 
 def train(steps: int, use_gpu: bool) -> None:
     import lightning as L  # here, since only the workers need it
 
+    from raygrad.demo.fault import NaNInBackward
     from raygrad.demo.gpt import GPT
     from raygrad.demo.text import PythonSource
 
@@ -24,7 +30,13 @@ def train(steps: int, use_gpu: bool) -> None:
     trainer = L.Trainer(
         accelerator="gpu" if use_gpu else "cpu",
         strategy=raygrad.ShardedStrategy(),
-        callbacks=[raygrad.GradientMonitor(), raygrad.WeightMonitor(), raygrad.OptimizerMigration()],
+        callbacks=[
+            raygrad.GradientMonitor(histogram_interval=steps // 10),
+            raygrad.WeightMonitor(update_interval=10, histogram_interval=steps // 10),
+            raygrad.SpikeGuard(),
+            raygrad.OptimizerMigration(),
+            NaNInBackward(fault_step(steps), FAULTY_RANK, FAULTY_LAYER),
+        ],
         gradient_clip_val=1.0,
         max_epochs=1,
         limit_train_batches=steps,

@@ -43,7 +43,7 @@ class Gate:
                 return skipped.args[0]
 
         attributes = vars(optimizer)
-        before = {name: attributes[name] for name in ("step", "found_inf") if name in attributes}
+        before: dict[str, Any] = {name: attributes[name] for name in ("step", "found_inf") if name in attributes}
         attributes["step"] = gated
         try:
             yield
