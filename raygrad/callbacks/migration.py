@@ -110,7 +110,8 @@ class OptimizerMigration(RunCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         voters = Voters(dist.new_group(backend="gloo") if trainer.world_size > 1 else None)
         self._mailbox = Mailbox(voters)
-        self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell)
+        code_rates = self._resumer.code_rates()
+        self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell, code_rates)
         self._resumer.after_state_is_loaded(trainer, self._runner)
         for order in self.session.earlier_orders:
             self._receive(order)
@@ -200,6 +201,8 @@ class OptimizerMigration(RunCallback):
                 logger.info("The schedule's entry at %s %d is past, and does not fire.", entry.unit, entry.count)
 
     def _let_go(self) -> None:
+        if self._runner:
+            self._runner.gradients.close()
         self._runner, self._mailbox = None, Mailbox(Voters())
 
     def _receive(self, order: MigrationOrder) -> None:

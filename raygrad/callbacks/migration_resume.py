@@ -16,6 +16,7 @@ from raygrad.callbacks.migration_runner import Runner
 from raygrad.callbacks.migration_trainer import replace_optimizer, schedulers_of
 from raygrad.errors import MigrationError
 from raygrad.migration import lineage
+from raygrad.migration.code_rates import CodeRates, rates_of
 from raygrad.migration.folders import outline_optimizers
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.registry import kind_name
@@ -28,6 +29,7 @@ class Resumer:
         self._from_kind = from_kind
         self._checkpoint: Mapping[str, Any] | None = None
         self._built_kinds: list[str] = []
+        self._code_rates: list[CodeRates] = []
         self._restarted: dict[int, dict[int, Any]] = {}
         """For each optimizer whose schedule has changed with it: its schedulers' own states, by their number."""
         self._changed: dict[int, lineage.Resumption] = {}
@@ -38,6 +40,7 @@ class Resumer:
 
     def before_state_is_loaded(self, trainer: Trainer) -> None:
         self._built_kinds = [kind_name(optimizer) for optimizer in trainer.optimizers]
+        self._code_rates = [CodeRates(rates_of(optimizer.param_groups)) for optimizer in trainer.optimizers]
         if self._checkpoint is not None:
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
                 # It restores the groups that it had added, the first time that it is called.
@@ -48,6 +51,14 @@ class Resumer:
         elif is_a(trainer.strategy, "ModelParallelStrategy"):
             self._look_ahead(trainer)
 
+    def code_rates(self) -> list[CodeRates]:
+        """The checkpoint's go on, unless the code has changed: its rates are then meant for its new class."""
+        entries = lineage.read_record(self._checkpoint or {})["optimizers"]
+        for index, (entry, built) in enumerate(zip(entries, self._built_kinds, strict=False)):
+            if entry and entry["began_as"] == built:
+                self._code_rates[index] = CodeRates(**entry["code_rates"])
+        return self._code_rates
+
     def after_state_is_loaded(self, trainer: Trainer, runner: Runner) -> None:
         trial = lineage.read_record(self._checkpoint or {}).get("trial")
         changed, self._changed, self._checkpoint = self._changed, {}, None
@@ -55,6 +66,7 @@ class Resumer:
             vars(trainer.strategy).pop("load_checkpoint", None)
         for index, resumption in changed.items():
             self._migrate(trainer, runner, index, resumption)
+            self._code_rates[index].factors = [1.0]
         if trial and not changed:
             runner.resume_trial(trial)
 
@@ -65,9 +77,8 @@ class Resumer:
         order = MigrationOrder(f"resume-{index}-step-{trainer.global_step}", target.adapter.name, optimizer=index)
         report = runner.carry_out(order, target, [] if restarts else schedulers)
         assert report is not None
-        notes = ["the code's rate was not used: ReduceLROnPlateau does not say how far it has cut"] * (
-            target.lr is None
-        )
+        notes = ["the code's rate was not used: the checkpoint does not say how far ReduceLROnPlateau has cut"]
+        notes *= target.lr is None
         if restarts and report.status != MigrationStatus.ABORTED:
             for group, schedule in zip(trainer.optimizers[index].param_groups, resumption.schedule, strict=True):
                 group.update(schedule)
@@ -86,7 +97,8 @@ class Resumer:
                 optimizer, kind_name(optimizer) if index in self._changed else built, trainer.lightning_module
             )
             driving = [config.scheduler.optimizer is optimizer for config in trainer.lr_scheduler_configs]
-            entries.append(entry | {"schedulers": [number for number, drives in enumerate(driving) if drives]})
+            entry["schedulers"] = [number for number, drives in enumerate(driving) if drives]
+            entries.append(entry | {"code_rates": dataclasses.asdict(self._code_rates[index])})
         return entries
 
     def _install_loaders(self, trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:

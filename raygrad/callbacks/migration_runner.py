@@ -1,20 +1,20 @@
 """Carrying out the orders of one fit, on one rank, at the boundaries between optimizer steps."""
 
-import contextlib
 import dataclasses
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 
+from raygrad.callbacks.migration_gradients import LastGradients
+from raygrad.callbacks.migration_rates import RateKeeper
 from raygrad.callbacks.migration_readings import Readings
 from raygrad.callbacks.migration_trainer import check_clipping, check_optimizer_index, replace_optimizer, schedulers_of
 from raygrad.errors import MigrationError
 from raygrad.log import logger
 from raygrad.migration.agenda import Agenda, parse_order
-from raygrad.migration.groups import parameters_of
+from raygrad.migration.code_rates import CodeRates
 from raygrad.migration.migration import Migration, aborted
 from raygrad.migration.order import MigrationOrder
 from raygrad.migration.probation import Band, Probation, rolled_back
@@ -24,7 +24,7 @@ from raygrad.migration.target import Target
 from raygrad.migration.trial import Trial
 from raygrad.migration.voting import Voters
 
-# A source with no state has only its last gradient to go by. One that is missing or overflowed is worth a short wait.
+# A source with no state has only its last gradient to go by. One that is missing or was skipped is worth a short wait.
 _MOST_WATCHED_STEPS = 16
 
 
@@ -38,6 +38,7 @@ class Runner:
         voters: Voters,
         probation: int,
         tell: Callable[[str, MigrationReport], None],
+        code_rates: Sequence[CodeRates],
     ) -> None:
         self._trainer, self._agenda, self._voters = trainer, agenda, voters
         self._probation, self._tell = probation, tell
@@ -46,8 +47,8 @@ class Runner:
         self.accumulating: set[int] = set()
         """The optimizers that have not stepped since the last batch began."""
         self._watching_since: dict[str, int] = {}
-        self._watched_gradients: dict[torch.Tensor, torch.Tensor] = {}
-        self._unscheduled: dict[int, MigrationReport] = {}
+        self.gradients = LastGradients(trainer.optimizers)
+        self._keepers = [RateKeeper(trainer, *each) for each in zip(trainer.optimizers, code_rates, strict=True)]
 
     def carry_out_due(self, epochs_done: int) -> None:
         held_up = set(self.accumulating)
@@ -55,13 +56,13 @@ class Runner:
             # A probation that is a step from failing gets that step.
             if order.optimizer in held_up or (self.trial and self.trial.band.strikes):
                 continue
-            with self._with_watched_gradients():
+            with self.gradients.in_place():
                 report = self.carry_out(order)
             if report is None:
                 held_up.add(order.optimizer)
             else:
                 self.finish(order, report)
-        self._watched_gradients = {}
+        self.gradients.forget()
 
     def finish(self, order: MigrationOrder, report: MigrationReport) -> None:
         report = dataclasses.replace(report, optimizer=order.optimizer)
@@ -83,8 +84,10 @@ class Runner:
             self._voters.vote("reading the request", lambda: self._check(order))
             parsed, probation = (target, 0) if target else parse_order(order, self._probation)
             old = trainer.optimizers[order.optimizer]
+            self._keepers[order.optimizer].follow(old)
             schedulers = schedulers_of(trainer, old) if schedulers is None else schedulers
-            migration = Migration(old, parsed, schedulers, model, steps, self._voters)
+            skipped = self.gradients.were_skipped(order.optimizer)
+            migration = Migration(old, parsed, schedulers, model, steps, self._voters, skipped=skipped)
             report = migration.prepare()
             self._voters.vote("checking the request", lambda: check_clipping(trainer, migration.new))
             watched = steps - self._watching_since.setdefault(order.id, steps)
@@ -97,39 +100,27 @@ class Runner:
             return self.refuse(order, str(error))
         report = dataclasses.replace(migration.commit(), watched_steps=watched, optimizer=order.optimizer)
         replace_optimizer(trainer, old, migration.new)
+        self._keepers[order.optimizer].note_switch(migration.new, migration.rates.factors, schedulers)
         notes = [f"this ends the probation of the switch at step {self.trial.report.step}"] if self.trial else []
         self.trial = None
         if kept:
             self.trial = Trial(order.id, report, kept, Band(self.readings.recent_losses()), probation, kept.settings)
             notes.append(f"on probation for {probation} steps")
-        if (
-            not (schedulers or target)
-            and report.lr_before[0]
-            and not math.isclose(report.lr_before[0], report.lr_after[0], rel_tol=0.2)
-        ):
-            self._unscheduled[order.optimizer] = report
         return dataclasses.replace(report, notes=(*report.notes, *notes))
 
     def resume_trial(self, state: Mapping[str, Any]) -> None:
-        """The first snapshot is in no checkpoint, so the probation goes on from a new one."""
         trainer = self._trainer
-        self.trial = Trial.from_state(state, self._kept(lambda: Snapshot(trainer.lightning_module, trainer.optimizers)))
-        self._say("The probation of %s goes on, and can go back as far as this checkpoint.", self.trial.report.to_kind)
+        snapshot = self._kept(lambda: Snapshot(trainer.lightning_module, trainer.optimizers))
+        self.trial = Trial.from_state(state, snapshot)
+        if trainer.is_global_zero:
+            logger.info("The probation of %s goes on for %d steps.", self.trial.report.to_kind, self.trial.steps_left)
 
     def before_step(self, index: int, optimizer: torch.optim.Optimizer) -> None:
         if self.trial and self.trial.report.optimizer == index:
             self.readings.note_gradients(optimizer, getattr(self._trainer.precision_plugin, "scaler", None))
-        if self._watching_since and not self._trainer.lightning_module.automatic_optimization:
-            held = [each for each in parameters_of(optimizer) if each.grad is not None]
-            self._watched_gradients |= {each: each.grad.clone() for each in held if each.grad is not None}
-        if (report := self._unscheduled.get(index)) and float(optimizer.param_groups[0]["lr"]) != report.lr_after[0]:
-            del self._unscheduled[index]
-            self._say(
-                "Something other than a scheduler has set the rate of %s to %.3g, from the %.3g of the migration. If "
-                "your code computes rates for %s, it must now multiply them by %.3g.",
-                *(report.to_kind, optimizer.param_groups[0]["lr"], report.lr_after[0], report.from_kind),
-                report.lr_after[0] / report.lr_before[0],
-            )
+        is_manual = not self._trainer.lightning_module.automatic_optimization
+        self.gradients.before_step(index, optimizer, copy=is_manual and bool(self._watching_since))
+        self._keepers[index].follow(optimizer)
 
     def judge_step(self) -> None:
         """After each step of the optimizer that is on probation."""
@@ -147,16 +138,18 @@ class Runner:
         order = MigrationOrder(f"{trial.order_id}-rollback", trial.report.from_kind, optimizer=index)
         new, report = trainer.optimizers[index], trial.report
         if isinstance(trial.kept, Probation):
-            replace_optimizer(trainer, new, trial.kept.roll_back(trainer.optimizers))
+            self._keepers[index].follow(new)
+            replace_optimizer(trainer, new, old := trial.kept.roll_back(trainer.optimizers))
+            self._keepers[index].note_switch(old, trial.kept.inverse_factors, list(trial.kept.schedulers))
             note = f"the weights and {report.from_kind} are back as they were at step {report.step}"
         else:
             trial.kept.restore(trainer.optimizers)
+            new.zero_grad()  # the gradients are of the weights that went wrong
             back = self.carry_out(order, trial.way_back(new))
             assert back is not None
             outcome = f"could not return: {back.reason}" if back.status == MigrationStatus.ABORTED else "is back"
-            note = f"the weights are those that the run resumed with, and {report.from_kind} {outcome}"
+            note = f"the weights are as they were at step {report.step}, and {report.from_kind} {outcome}"
         self.readings.forget()  # the failed steps must not widen the next band
-        self._unscheduled.pop(index, None)
         self.finish(order, rolled_back(report, reason, trainer.global_step, note))
 
     def _check(self, order: MigrationOrder) -> None:
@@ -167,19 +160,3 @@ class Runner:
         kept: list[Any] = []
         self._voters.vote("taking a snapshot", lambda: kept.append(take()))
         return kept[0]
-
-    @contextlib.contextmanager
-    def _with_watched_gradients(self) -> Iterator[None]:
-        """Manual optimization has zeroed the gradients by the end of the batch."""
-        present = {parameter: parameter.grad for parameter in self._watched_gradients}
-        try:
-            for parameter, gradient in self._watched_gradients.items():
-                parameter.grad = gradient
-            yield
-        finally:
-            for parameter, own in present.items():
-                parameter.grad = own
-
-    def _say(self, message: str, *values: Any) -> None:
-        if self._trainer.is_global_zero:
-            logger.warning(message, *values)

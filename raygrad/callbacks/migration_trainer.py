@@ -23,10 +23,13 @@ def check_clipping(trainer: Trainer, new: torch.optim.Optimizer) -> None:
         raise ConfigurationError("Lightning cannot clip for fused=True under mixed precision. Leave `fused` out.")
 
 
+def configured_schedulers(trainer: Trainer, optimizer: torch.optim.Optimizer) -> list[Any]:
+    return [config.scheduler for config in trainer.lr_scheduler_configs if config.scheduler.optimizer is optimizer]
+
+
 def schedulers_of(trainer: Trainer, optimizer: torch.optim.Optimizer) -> list[Any]:
     """Those that the module steps by itself too."""
-    configured = [config.scheduler for config in trainer.lr_scheduler_configs]
-    return [each for each in configured if each.optimizer is optimizer] + schedulers.schedulers_of(optimizer)
+    return configured_schedulers(trainer, optimizer) + schedulers.schedulers_of(optimizer)
 
 
 def replace_optimizer(trainer: Trainer, old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:

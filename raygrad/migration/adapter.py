@@ -105,6 +105,10 @@ class Adapter(abc.ABC):
         """Whether `weight_decay` shrinks the weights directly, and is not added to the gradient."""
         return bool(group.get("decoupled_weight_decay", False))
 
+    def spoils_gradients(self, group: Group) -> bool:
+        """Whether a step may write into `.grad`, so that no second moment can be estimated from it afterwards."""
+        return False
+
     def routes(self, group: Group) -> list[tuple["Adapter", Group]]:
         """For each parameter of the group, the adapter and the settings of the rule that updates it."""
         return [(self, group)] * len(group["params"])

@@ -152,6 +152,9 @@ class SGDAdapter(Adapter):
         fresh = 1 - memory**2 if group["nesterov"] else None
         return Response(self._sum_of_weights(group), jitter(memory, fresh), False, intake=intake(memory, fresh))
 
+    def spoils_gradients(self, group: Group) -> bool:
+        return bool(group["nesterov"])  # the foreach step, a GPU's default, adds the momentum to it
+
     @staticmethod
     def _sum_of_weights(group: Group) -> float:
         return (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else 1.0

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from raygrad.errors import ConfigurationError, MigrationError
+from raygrad.log import logger
 from raygrad.migration.groups import parameters_of
 from raygrad.migration.migration import Migration
 from raygrad.migration.pieces import is_dtensor, is_sharded
@@ -51,7 +52,10 @@ def migrate(
     adapter_of(optimizer)
     given = [] if scheduler is None else scheduler if isinstance(scheduler, list | tuple) else [scheduler]
     voters = Voters(process_group or _own_group(optimizer))
-    migration = Migration(optimizer, target, [*given, *schedulers_of(optimizer)], model, step, voters)
+    schedulers = [*given, *schedulers_of(optimizer)]
+    if not schedulers and "initial_lr" in optimizer.param_groups[0]:
+        logger.warning("A scheduler has driven this optimizer, and none was found. If it still does, pass scheduler=.")
+    migration = Migration(optimizer, target, schedulers, model, step, voters)
     try:
         report = migration.prepare()
     except MigrationError as error:

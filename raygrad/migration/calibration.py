@@ -15,7 +15,7 @@ SIZE_ALLOWANCE = 1.7
 # A rule that does not normalize diverges beyond some rate, and is noisy well before.
 UNNORMALIZED_CAUTION = 0.8
 # Steps with no momentum overshoot, so weights that were trained by them are used to more noise than the rate says.
-NOISE_ALLOWANCE = 1.15
+NOISE_ALLOWANCE = 1.05
 # Weights that were trained with no second moment are not used to a rule that has one, and v is only an estimate.
 ESTIMATE_CAUTION = 0.65
 

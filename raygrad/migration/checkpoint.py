@@ -12,6 +12,7 @@ import torch
 from raygrad.errors import ConfigurationError
 from raygrad.migration import lineage
 from raygrad.migration.adapter import Adapter
+from raygrad.migration.code_rates import CodeRates
 from raygrad.migration.groups import guess_matrices
 from raygrad.migration.migration import Migration
 from raygrad.migration.report import MigrationReport
@@ -127,10 +128,12 @@ def _convert(
     )
     if "optimizer_states" in checkpoint:
         described = lineage.describe(migration.new, entry.get("began_as", str(adapter.name)), None)
-        entries = dict(enumerate(record["optimizers"])) | {
-            index: entry | described | {"names": names, "matrices": sorted(matrices)}
-        }
-        checkpoint[lineage.KEY] = record | {"optimizers": [entries.get(number) for number in range(len(states))]}
+        code_rates = CodeRates(**entry.get("code_rates", {}))
+        code_rates.note_switch(migration.rates.factors, migration.new.param_groups)
+        described |= {"names": names, "matrices": sorted(matrices), "code_rates": dataclasses.asdict(code_rates)}
+        entries = dict(enumerate(record["optimizers"])) | {index: entry | described}
+        optimizers = [entries.get(number) for number in range(len(states))]
+        checkpoint[lineage.KEY] = record | {"optimizers": optimizers, "trial": None}  # it ends a probation
     return report
 
 

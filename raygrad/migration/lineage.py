@@ -9,6 +9,7 @@ import torch
 from raygrad.errors import ConfigurationError
 from raygrad.log import logger
 from raygrad.migration.adapter import Adapter
+from raygrad.migration.code_rates import CodeRates
 from raygrad.migration.evidence import reference_rates
 from raygrad.migration.groups import CYCLE_KEYS, find_matrices, parameters_of
 from raygrad.migration.identify import identify, recognize, telling_settings
@@ -73,17 +74,19 @@ class Resumption:
     settings: Sequence[Mapping[str, Any]] = ()
     schedule: Sequence[Mapping[str, Any]] = ()
     """The rate of each of the code's groups, and what its schedulers keep there."""
+    uncut: Sequence[float] = ()
+    """The rates that the checkpoint's groups would have with no schedule, if it was saved with the callback."""
 
     def continued(self, on_plateau: bool) -> Target:
         """The code's settings and base rates, at the place in the schedule that the loaded state has reached."""
         assert self.wanted is not None
         groups = self.loader.param_groups
+        bases = [_base(group) for group in groups]
         if on_plateau and "initial_lr" not in groups[0]:  # it does not record how far it has cut the rate
-            return Target(self.wanted, groups=self.settings)
-        places = [
-            rate / _base(group) if _base(group) else 0.0
-            for rate, group in zip(reference_rates(groups), groups, strict=True)
-        ]
+            if len(self.uncut) != len(groups):
+                return Target(self.wanted, groups=self.settings)
+            bases = list(map(max, bases, self.uncut))
+        places = [rate / base if base else 0.0 for rate, base in zip(reference_rates(groups), bases, strict=True)]
         rates = tuple(_base(code) * place for code, place in zip(self.schedule, places, strict=True))
         return Target(self.wanted, lr=rates, groups=self.settings)
 
@@ -139,7 +142,9 @@ def resume(
     if not code_changed:
         return Resumption(loader)
     settings = [_settings(own, group) for group in built.param_groups]
-    return Resumption(loader, own, settings, [_schedule(group) for group in built.param_groups])
+    rates = CodeRates(**entry["code_rates"]) if entry else CodeRates()
+    uncut = [rate * rates.factor(number) for number, rate in enumerate(rates.built)]
+    return Resumption(loader, own, settings, [_schedule(group) for group in built.param_groups], uncut)
 
 
 def _schedule(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,8 @@ class Migration:
     voters: Voters = dataclasses.field(default_factory=Voters)
     matrices: Collection[int] | None = None
     """The indices of the parameters that Muon takes, if they are known already."""
+    skipped: bool = False
+    """Whether the last step was skipped, so that its gradient says nothing of the next ones."""
 
     @property
     def lacks_gradients(self) -> bool:
@@ -90,7 +92,7 @@ class Migration:
         self._source_adapter, adapter = adapter_of(self.old), self.target.adapter
         matrices = find_matrices(self.old, self.model) if self.matrices is None else self.matrices
         groups = target_groups(self.old, self._source_adapter, self.target, matrices)
-        self._source = Source(self.old, self._source_adapter)
+        self._source = Source(self.old, self._source_adapter, self.skipped)
         if self._same_rule(groups):  # the optimizer itself stays, so that its state is kept to the bit
             self.new = self.old
             return self._source.survey(), {}, {}

@@ -68,6 +68,11 @@ def gradients_of(optimizer: Any) -> dict[int, torch.Tensor]:
     return {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
 
 
+def skip_flags(optimizer: Any) -> list[torch.Tensor]:
+    """Those by which a scaler or a guard tells a step to change nothing."""
+    return [flag for name in ("found_inf", "veto") if (flag := getattr(optimizer, name, None)) is not None]
+
+
 def successor(old: Any, adapter: Adapter, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     """An optimizer of the adapter's kind with no state yet, sharded if `old` is. Calls no collective."""
     arguments = {name: groups[0][name] for name in adapter.arguments()}

@@ -1,7 +1,6 @@
 """Watching the first steps after a migration, and going back to the old optimizer if they go wrong."""
 
 import dataclasses
-import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -15,9 +14,8 @@ from raygrad.migration.pieces import is_sharded, successor
 from raygrad.migration.registry import adapter_of
 from raygrad.migration.report import MigrationReport, MigrationStatus
 from raygrad.migration.snapshot import Snapshot
+from raygrad.stats.loss_band import step_noise, upper_limit
 
-LOSS_DEVIATIONS = 4.0
-LEAST_LOSS_MARGIN = 0.05
 NORM_FACTOR = 10.0
 PATIENCE = 2
 """Steps in a row outside the band. One alone may be a bad batch."""
@@ -65,14 +63,12 @@ class Band:
         level = statistics.median(self._before[-_WINDOW:])
         if len(self._before) < _WINDOW:
             return [("loss", loss, max(self._before) + _LOSS_MARGIN_UNKNOWN_NOISE * abs(level))]
-        # From step to step, so that a falling loss does not pass for noise.
-        noise = math.sqrt(statistics.fmean((b - a) ** 2 for a, b in itertools.pairwise(self._before)) / 2)
+        noise = step_noise(self._before)
         tests = [("loss", loss, noise)]
         if len(self._after) >= _WINDOW // 2:  # a median's noise is less, so it shows a lasting rise that is smaller
             spread = noise * math.sqrt(math.pi / 2 * (1 / len(self._after) + 1 / _WINDOW))
             tests.append(("median loss", statistics.median(self._after), spread))
-        least = LEAST_LOSS_MARGIN * abs(level)
-        return [(name, value, level + max(LOSS_DEVIATIONS * spread, least)) for name, value, spread in tests]
+        return [(name, value, upper_limit(level, spread)) for name, value, spread in tests]
 
 
 class Probation:
@@ -81,21 +77,20 @@ class Probation:
     def __init__(
         self, migration: Migration, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
-        self._snapshot = Snapshot(model, optimizers)
+        self.snapshot = Snapshot(model, optimizers)
         self._index = list(optimizers).index(migration.old)
         self._adapter = adapter_of(migration.old)
         # A sharded optimizer holds buffers beside its state, so it is let go and built again if need be.
         self._old = None if is_sharded(migration.old) else migration.old
         self._groups = [dict(group) for group in migration.old.param_groups]
         self.settings = settings_of(migration.old)
-        self._factors = migration.rates.factors
-        self._schedulers = migration.schedulers
-        self._cycles = [(each, vars(each).get("cycle_momentum")) for each in schedules.with_inner(self._schedulers)]
+        self.inverse_factors = [1 / factor if factor else 0.0 for factor in migration.rates.factors]
+        self.schedulers = migration.schedulers
+        self._cycles = [(each, vars(each).get("cycle_momentum")) for each in schedules.with_inner(self.schedulers)]
 
     def roll_back(self, optimizers: Sequence[torch.optim.Optimizer]) -> torch.optim.Optimizer:
         """Restore the snapshot, and return the old optimizer, with its schedule moved on to the present."""
-        new = optimizers[self._index]
-        inverse = [1 / factor if factor else 0.0 for factor in self._factors]
+        new, inverse = optimizers[self._index], self.inverse_factors
         # A group that was added in the meantime takes the first group's settings, with its own parameters.
         first = {name: value for name, value in self._groups[0].items() if name not in ("matrices", "param_names")}
         added = new.param_groups[len(self._groups) :]
@@ -113,13 +108,13 @@ class Probation:
             old.add_param_group(group)
         for group, settings in zip(old.param_groups, groups, strict=True):
             group.update(settings)
-        self._snapshot.restore([old if each is new else each for each in optimizers])
+        self.snapshot.restore([old if each is new else each for each in optimizers])
         for scheduler, cycled in self._cycles:
             fields = vars(scheduler) | ({"cycle_momentum": True} if cycled else {})
             vars(scheduler).update(
                 schedules.scheduler_changes(fields, inverse[: len(vars(scheduler).get("base_lrs", inverse))], groups)
             )
-        schedules.hand_over(self._schedulers, old)
+        schedules.hand_over(self.schedulers, old)
         return old
 
 

@@ -1,7 +1,7 @@
 """A copy of a model and its optimizers in host memory, to go back to while the run goes on forward."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,22 +22,37 @@ class Snapshot:
         stepped = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
         # By identity from the optimizers, since FSDP2 may have gathered copies in the model's places.
         self._weights = [(each, _Saved(each)) for each in stepped]
-        self._buffers = [
-            (layer, name, _Saved(buffer))
-            for layer in model.modules()
+        self._buffers = {
+            f"{path}.{name}": (layer, name, _Saved(buffer))
+            for path, layer in model.named_modules()
             for name, buffer in layer.named_buffers(recurse=False)
-        ]
+        }
         known = set(stepped)
         if not any(map(is_dtensor, stepped)):  # an EMA teacher, say, changes with no optimizer
             self._weights += [(each, _Saved(each)) for each in model.parameters() if each not in known]
         self._states = [_save_state(optimizer) for optimizer in optimizers]
+        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        for number, optimizer in enumerate(optimizers):
+            places = enumerate(parameters_of(optimizer))
+            unnamed = [(index, each) for index, each in places if is_dtensor(each) or each not in self._names]
+            self._names |= {each: f"{number}:{index}" for index, each in unnamed}
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The whole weights and buffers, which fit any world size. Under FSDP2 it is a collective."""
+        return {name: saved.whole() for name, saved in self._named()}
+
+    def replace_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """Go back to these, from another snapshot's `weights`, in place of the ones that were taken."""
+        for name, saved in self._named():
+            if name in weights:
+                saved.replace(weights[name])
 
     @torch.no_grad()
     def restore(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         """Each of `optimizers` must be of the kind that it was when the snapshot was taken."""
         for parameter, saved in self._weights:
             saved.copy_into(parameter)
-        for layer, name, saved in self._buffers:
+        for layer, name, saved in self._buffers.values():
             buffer = getattr(layer, name)
             if buffer is not None and buffer.shape == saved.shape:
                 saved.copy_into(buffer)
@@ -54,6 +69,10 @@ class Snapshot:
                     for key, value in entries.items()
                 }
 
+    def _named(self) -> Iterator[tuple[str, "_Saved"]]:
+        yield from ((self._names[parameter], saved) for parameter, saved in self._weights)
+        yield from ((name, saved) for name, (*_, saved) in self._buffers.items())
+
 
 class _Saved:
     def __init__(self, tensor: Any) -> None:
@@ -64,7 +83,18 @@ class _Saved:
     def copy_into(self, tensor: torch.Tensor) -> None:
         _local(tensor).copy_(self._values)
 
-    def rebuilt(self) -> torch.Tensor:
+    def whole(self) -> torch.Tensor:
+        return self._values if self._layout is None else self.rebuilt().full_tensor().cpu()
+
+    def replace(self, whole: torch.Tensor) -> None:
+        self.shape = whole.shape
+        if self._layout is not None:
+            from torch.distributed.tensor import distribute_tensor
+
+            whole = distribute_tensor(whole, *self._layout[:2], src_data_rank=None)
+        self._values = _local(whole).to("cpu", copy=True)
+
+    def rebuilt(self) -> Any:
         values = self._values.to(self._device, copy=True)
         if self._layout is None:
             return values

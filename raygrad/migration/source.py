@@ -9,7 +9,7 @@ import torch
 from raygrad.migration.adapter import Adapter, Group, NeutralState, Place, State, jitter
 from raygrad.migration.factors import Factors
 from raygrad.migration.groups import parameters_of
-from raygrad.migration.pieces import chunks, gradients_of, is_sharded, local, pieces_of, take
+from raygrad.migration.pieces import chunks, gradients_of, is_sharded, local, pieces_of, skip_flags, take
 
 _LEAST_SHARE = 0.01
 """Of its parameter's mean, below which no estimated second moment lies."""
@@ -29,11 +29,14 @@ class Known:
 class Survey(NamedTuple):
     known: dict[int, Known]
     gradient_size: float
+    excess: float
+    """Above 0 if the gradient is too large for the momentum to have taken it in: a spike, whose step was skipped."""
 
 
 def merge_surveys(surveys: list[Survey]) -> dict[int, Known]:
-    """A parameter counts if any rank has stepped it. Gradients that were zeroed, or overflowed, do not serve."""
-    usable = 0 < sum(survey.gradient_size for survey in surveys) < math.inf
+    """A parameter counts if any rank has stepped it. Zeroed, overflowed or spiking gradients do not serve."""
+    size, excess = sum(survey.gradient_size for survey in surveys), sum(survey.excess for survey in surveys)
+    usable = 0 < size < math.inf and excess <= 0
     merged: dict[int, Known] = {}
     for survey in surveys:
         for index, facts in survey.known.items():
@@ -51,7 +54,7 @@ def routes_of(adapter: Adapter, optimizer: torch.optim.Optimizer) -> list[tuple[
 class Source:
     """This rank's share of the old state. Nothing here alters it, and nothing is a collective."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, adapter: Adapter) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, adapter: Adapter, skipped: bool = False) -> None:
         self.adapter = adapter
         self.pieces = pieces_of(optimizer)
         self.routes = routes_of(adapter, optimizer)
@@ -62,11 +65,13 @@ class Source:
         self.factors: dict[int, Factors] = {}
         """Row and column means of the squared samples, for the parameters whose second moment is estimated."""
         self._states = {index: optimizer.state.get(piece.parameter) or {} for index, piece in self.pieces.items()}
-        self._gradients = gradients_of(optimizer)
+        gradients = {} if skipped or any(skip_flags(optimizer)) else gradients_of(optimizer)
+        spoilt = [rule.spoils_gradients(group) for rule, group in self.routes]
+        self._gradients = {index: gradient for index, gradient in gradients.items() if not spoilt[index]}
         self._open: tuple[int, State, torch.Tensor | None] | None = None
 
     def survey(self) -> Survey:
-        known, norms = {}, []
+        known, norms, excesses = {}, [], []
         for index in self.pieces:
             stepped = self._is_stepped(index)
             neutral = self._read(index, Place(self.shapes[index])) if stepped else NeutralState()
@@ -75,8 +80,10 @@ class Source:
                 known[index] = Known(
                     neutral.step, neutral.momentum is not None, neutral.second_moment is not None, gradient is not None
                 )
-                norms += [] if gradient is None else [torch.linalg.vector_norm(gradient, dtype=self.dtypes[index])]
-        return Survey(known, sum(norm.item() for norm in norms))
+                if gradient is not None:
+                    norms.append(torch.linalg.vector_norm(gradient, dtype=self.dtypes[index]))
+                    excesses += [] if neutral.momentum is None else self._excess(index, gradient)
+        return Survey(known, sum(norm.item() for norm in norms), sum(excess.item() for excess in excesses))
 
     def is_stateless(self, index: int) -> bool:
         adapter, group = self.routes[index]
@@ -110,6 +117,16 @@ class Source:
 
     def empty(self, index: int) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtypes[index], device=self.devices[index])
+
+    def _excess(self, index: int, gradient: torch.Tensor) -> list[torch.Tensor]:
+        """On the first chunk. Even if gradients alternate in sign, their mean keeps (1 - memory) / 2 of the last."""
+        (adapter, group), piece = self.routes[index], self.pieces[index]
+        if (place := next(chunks(self.shapes[index], piece.start, piece.stop, self.devices[index]), None)) is None:
+            return []
+        momentum, values = self._read(index, place).momentum, self._range(index, gradient, place)
+        assert momentum is not None
+        most = (momentum @ momentum) * (2 / (1 - (adapter.memory(group) or 0.0))) ** 2
+        return [torch.where(most > 0, values @ values - most, 0)]
 
     def _squares(self, index: int, place: Place, neutral: NeutralState, facts: Known) -> torch.Tensor:
         """Squares whose mean is the gradient's second moment: of the last gradient, or else of the momentum."""

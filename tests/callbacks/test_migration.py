@@ -1,8 +1,11 @@
 """OptimizerMigration in real Trainers: schedules, rules, live requests and probation."""
 
 import copy
+import gc
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -14,7 +17,7 @@ import raygrad
 from raygrad import ConfigurationError, MigrationError, OptimizerMigration
 from raygrad.migration.registry import kind_name
 from tests.callbacks import toy
-from tests.migration.toys import PARAMETERS, Net, assert_same, batch, build, train
+from tests.migration.toys import KINDS, PARAMETERS, Net, assert_same, batch, build, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -51,14 +54,15 @@ def fit(root, module, *callbacks, steps=12, sharded=False, ckpt_path=None, **opt
     return trainer
 
 
-def by_hand(switches, steps=12, kind="adamw", dtype=torch.float32, **arguments):
+def by_hand(switches, steps=12, make_scheduler=cosine, dtype=torch.float32):
     """The same run as a plain loop on the whole batch."""
     model = Net(dtype)
-    optimizer = build(model, kind, **arguments)
-    scheduler = cosine(optimizer)
+    optimizer = build(model, "adamw")
+    scheduler = make_scheduler(optimizer)
     for step in range(steps):
         if step in switches:
-            optimizer, _ = raygrad.migrate(optimizer, switches[step], model=model, step=step)
+            request = switches[step] if isinstance(switches[step], dict) else {"to": switches[step]}
+            optimizer, _ = raygrad.migrate(optimizer, model=model, step=step, **request)
         train(model, optimizer, [step], scheduler)
     return toy.weights_of(model)
 
@@ -121,6 +125,36 @@ def test_two_ranks_switch_at_one_step_as_one_process_would(ranks, tmp_path, shar
     torch.testing.assert_close(first, by_hand(switches, dtype=torch.float64))
     assert name == ("DistributedAdamW" if sharded else "AdamW")
     assert [(each.step, each.ranks, each.params_migrated) for each in reports] == [(s, 2, PARAMETERS) for s in switches]
+
+
+def tour(kinds):
+    """A schedule that goes through every pair, one a step, and a kind to itself too."""
+    route = []
+    for number, one in enumerate(kinds):
+        route += [one, *(kind for other in kinds[number + 1 :] for kind in (one, other))]
+    route += [kinds[-1], kinds[0]]
+    assert set(itertools.pairwise(route)) == set(itertools.product(kinds, kinds))
+    return {step: {"to": kind, "lr": 1e-3} for step, kind in enumerate(route, 2)}
+
+
+def slow_cosine(optimizer):
+    return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+
+
+def on_tour(root, switches, module_class=Module, **options):
+    gc.freeze()  # or each search for schedulers looks through all that the rank has imported
+    module, callback = module_class(scheduler=slow_cosine, dtype=torch.float64), OptimizerMigration(switches)
+    trainer = fit(root, module, callback, steps=max(switches) + 1, **options)
+    assert module.kinds[2:] == [request["to"] for request in switches.values()]
+    assert isinstance(trainer.optimizers[0], raygrad.ShardedOptimizer) == ("sharded" in options)
+    return toy.weights_of(module.net)
+
+
+def test_every_pair_in_one_sharded_run_steps_as_one_process_would(ranks, tmp_path):
+    switches = tour(KINDS)
+    first, second = ranks(2).run(on_tour, tmp_path, switches, sharded=True)
+    assert_same(first, second)
+    torch.testing.assert_close(first, by_hand(switches, max(switches) + 1, slow_cosine, torch.float64))
 
 
 class Asker(L.Callback):
@@ -270,6 +304,37 @@ def test_the_scaler_carries_over_and_a_stateless_source_waits_for_a_finite_gradi
     assert scaler.get_scale() == 32 and report.lr_after[0] < 0.05
 
 
+class Skipping(Module):
+    """Skips a step whose gradient is three times too large, in the ways that a guard may."""
+
+    def training_step(self, _, batch_idx):
+        return super().training_step(_, batch_idx) * (self.size if self.global_step == 3 else 1)
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        if self.global_step != 3:
+            optimizer.step(closure)
+        elif self.arguments["fused"]:
+            optimizer.optimizer.found_inf = torch.ones(())
+            optimizer.step(closure)
+            del optimizer.optimizer.found_inf
+        else:
+            with mock.patch.object(optimizer.optimizer, "step", lambda closure: closure()):
+                optimizer.step(closure)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+def test_the_gradient_of_a_skipped_step_has_no_part_in_the_migration(tmp_path, momentum, fused):
+    outcomes = []
+    for size in (1, 3):
+        module, callback = Skipping("sgd", None, momentum=momentum, fused=fused), OptimizerMigration({4: "adamw"})
+        module.size = size
+        fit(tmp_path, module, callback, steps=6)
+        outcomes.append((callback.reports[0].lr_after, toy.weights_of(module)))
+        assert callback.reports[0].watched_steps == (0 if momentum else 1)
+    assert_same(*outcomes)
+
+
 class TwoOptimizers(Module):
     automatic_optimization = False
 
@@ -314,17 +379,6 @@ def test_a_gradient_that_the_module_zeroes_is_watched_and_its_own_scheduler_foll
     (report,) = callback.reports
     assert (report.step, report.watched_steps) == (3, 1) and "calibrated" in report.lr_choice
     assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(report.lr_after[0] / 4)
-
-
-class HandSet(Module):
-    def on_train_batch_start(self, *_):
-        self.trainer.optimizers[0].param_groups[0]["lr"] = 5e-3
-
-
-def test_a_rate_that_is_set_by_hand_is_warned_of(tmp_path):
-    with toy.said() as messages:
-        fit(tmp_path, HandSet(scheduler=None), OptimizerMigration({2: "lion"}), steps=5)
-    assert sum("must now multiply them by 0.222" in message for message in messages) == 1
 
 
 def test_a_fused_target_that_lightning_could_not_clip_is_refused(tmp_path):

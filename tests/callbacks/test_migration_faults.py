@@ -7,6 +7,7 @@ from unittest import mock
 
 import lightning as L
 import pytest
+import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import LearningRateMonitor
 from lightning.pytorch.loggers import CSVLogger
@@ -48,8 +49,7 @@ def test_a_rank_that_runs_out_of_memory_is_named_to_the_caller_and_the_run_goes_
     assert (report.status, report.ranks, report.from_kind) == ("aborted", 2, "adamw")
 
 
-@pytest.mark.parametrize("moment", ["asking", "prepare", "commit"])
-def test_an_actor_that_dies_costs_neither_the_migration_nor_the_answer(tmp_path, moment):
+def with_a_dying_actor(root, moment):
     def after_a_kill(function):
         def call(*args):
             wait_for(find_actor).kill()
@@ -60,15 +60,21 @@ def test_an_actor_that_dies_costs_neither_the_migration_nor_the_answer(tmp_path,
     def ask(run):
         return run.migrate("lion", timeout=100)
 
-    module, callback = Module(), OptimizerMigration()
+    module, callback = Module(dtype=torch.float64), OptimizerMigration()
     asker = Asker(callback, after_a_kill(ask) if moment == "asking" else ask)
     with contextlib.ExitStack() as stack:
-        if moment != "asking":
+        if moment != "asking" and dist.get_rank() == 0:
             stack.enter_context(mock.patch.object(Migration, moment, after_a_kill(getattr(Migration, moment))))
-        steps = fit(tmp_path, module, callback, asker, steps=10**6).global_step
-    (report,) = asker.answers()
-    assert callback.reports == callback.run.migrations() == [report]
-    assert_same(toy.weights_of(module.net), by_hand({report.step: "lion"}, steps))
+        steps = fit(root, module, callback, asker, steps=10**6, sharded=True).global_step
+    return steps, toy.weights_of(module.net), asker.answers(), callback.run.migrations()
+
+
+@pytest.mark.parametrize("moment", ["asking", "prepare", "commit"])
+def test_an_actor_that_dies_costs_neither_the_migration_nor_the_answer(ranks, tmp_path, moment):
+    (steps, weights, (report,), recorded), (_, other, *_) = ranks(2).run(with_a_dying_actor, tmp_path, moment)
+    assert recorded == [report] and (report.status, report.ranks) == ("committed", 2)
+    assert_same(weights, other)
+    torch.testing.assert_close(weights, by_hand({report.step: "lion"}, steps, dtype=torch.float64))
 
 
 def find_actor():

@@ -11,7 +11,17 @@ from torch.optim import lr_scheduler as lrs
 import raygrad
 from raygrad import ConfigurationError, OptimizerMigration
 from tests.callbacks import toy
-from tests.callbacks.test_migration import Module, Unfreezing, Validated, fit, partly_frozen
+from tests.callbacks.test_migration import (
+    Module,
+    Unfreezing,
+    Validated,
+    by_hand,
+    fit,
+    on_tour,
+    partly_frozen,
+    slow_cosine,
+    tour,
+)
 from tests.migration.toys import PARAMETERS, assert_same, batch, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -100,19 +110,38 @@ def test_a_schedule_that_changes_with_the_class_is_the_codes_own(tmp_path, old, 
     assert (group["lr"], group["momentum"]) == (pytest.approx(0.01), 0.9) and "max_lr" not in group
 
 
-def test_a_probation_goes_on_after_a_resume(tmp_path):
-    schedule = {8: {"to": "lion", "lr": 30.0, "probation": 6}}
-    saving_fit(tmp_path, whole := Module(), first := OptimizerMigration(schedule), steps=16)
-    module, callback = Module(), OptimizerMigration(schedule)
-    trainer = fit(tmp_path, module, callback, ckpt_path=tmp_path / "step=8.ckpt", steps=16)
-    assert [(each.status, each.step) for each in callback.reports] == [
-        (each.status, each.step) for each in first.reports
-    ]
-    assert module.kinds == whole.kinds[8:] and module.kinds[-1] == "adamw"
-    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(
-        whole.trainer.optimizers[0].param_groups[0]["lr"]
-    )
-    assert module.net(batch(99)) < 1.2 * whole.net(batch(99))
+class Remembering(Module):
+    def on_train_batch_start(self, *_):
+        vars(self).setdefault("seen", {})[self.global_step] = toy.weights_of(self)
+
+
+def failing_probation(root, resume=None):
+    module, callback = Remembering(), OptimizerMigration({7: {"to": "lion", "lr": 30.0, "probation": 6}})
+    run = fit if resume else saving_fit
+    trainer = run(root, module, callback, steps=16, sharded=dist.is_initialized(), ckpt_path=resume)
+    undone = callback.reports[-1]
+    assert undone.status == "rolled back" and module.kinds[-1] == "adamw" and module.net(batch(99)) < 2.5
+    return undone.step, module.seen[undone.step], trainer.optimizers[0].param_groups[0]["lr"]
+
+
+def test_a_checkpoint_of_spoilt_weights_on_probation_still_goes_back_to_before_the_switch(ranks, tmp_path):
+    (step, weights, lr), _ = ranks(2).run(failing_probation, tmp_path)
+    path = tmp_path / "step=8.ckpt"
+    assert torch.load(path)["state_dict"]["net.head.weight"].abs().max() > 10
+    assert_same(failing_probation(tmp_path, path), (step, weights, pytest.approx(lr)))
+
+
+def test_a_changed_class_keeps_the_cuts_that_a_plateau_has_made(tmp_path):
+    class OnPlateau(Validated):
+        def configure_optimizers(self):
+            optimizer = build(self.net, self.kind, **self.arguments)
+            scheduler = lrs.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "score"}
+
+    trainer = fit(tmp_path, OnPlateau(), OptimizerMigration({2: "lion"}), steps=16)
+    trainer.save_checkpoint(path := tmp_path / "cut-twice.ckpt")
+    fit(tmp_path, OnPlateau("sgd", lr=0.04), callback := OptimizerMigration(), ckpt_path=path, steps=17)
+    assert callback.reports[-1].lr_after == pytest.approx((0.01, 0.005))
 
 
 def test_groups_that_a_finetuning_callback_added_are_resumed(tmp_path):
@@ -232,6 +261,17 @@ def test_fsdp2_migrates_and_resumes(ranks, tmp_path, distributed):
     )
     changed, _ = ranks(2).run(under_fsdp, tmp_path, "sgd", tmp_path / "step=4.ckpt", distributed)[0]
     assert changed == ["sgd"] * 2 + ["rmsprop"] * 2
+
+
+def touring_under_fsdp(root, switches):
+    return on_tour(root, switches, FullySharded, strategy=ModelParallelStrategy(2, 1))
+
+
+def test_every_pair_with_second_moments_under_fsdp2_steps_as_one_process_would(ranks, tmp_path):
+    switches = tour(["adam", "adamw", "rmsprop", "adagrad", "nadam", "radam", "adamax"])
+    weights, _ = ranks(2).run(touring_under_fsdp, tmp_path, switches)
+    expected = by_hand(switches, max(switches) + 1, slow_cosine, torch.float64)
+    torch.testing.assert_close(weights, expected | {"scale": expected["scale"].view(1)})
 
 
 def unseen_folder(root):

@@ -113,12 +113,29 @@ def test_amsgrads_peak_carries_over_or_else_lowers_the_rate():
     assert migrate(old, "adamw", amsgrad=False)[1].lr_after[0] == pytest.approx(report.lr_before[0] / 4)
 
 
-@pytest.mark.parametrize(("target", "peak"), [("adam", 3e-4), ("lion", 6.66e-5), ("sgd", 1e-3)])
+@pytest.mark.parametrize(("target", "peak"), [("adam", 3e-4), ("lion", 8.82e-5), ("sgd", 1e-3)])
 def test_before_the_first_step_of_a_warm_up_it_is_the_peak_that_counts(target, peak):
     old = torch.optim.AdamW(Net().parameters(), lr=3e-4)
     scheduler = torch.optim.lr_scheduler.LambdaLR(old, lambda step: min(1, (step + 1) / 2000))
     migrate(old, target)
     assert scheduler.base_lrs == pytest.approx([peak])
+
+
+@pytest.mark.parametrize("source", ["sgd", "lion", "muon"])
+@pytest.mark.parametrize("factor", [100.0, float("nan")])
+def test_a_spike_that_was_not_stepped_on_is_no_evidence(source, factor):
+    model, old = trained(source)
+    for parameter in model.parameters():
+        parameter.grad *= factor
+    new, report = migrate(old, "adamw")
+    model.zero_grad()
+    expected, expected_report = migrate(old, "adamw")
+    assert_same((frozen(new), report.lr_after), (frozen(expected), expected_report.lr_after))
+
+
+def test_nesterovs_foreach_step_which_writes_into_the_gradient_does_not_raise_the_rate():
+    one, other = (migrate(trained("sgd", nesterov=True, foreach=each)[1], "adamw")[1] for each in (False, True))
+    assert one.lr_after == pytest.approx(other.lr_after, rel=0.01)
 
 
 def test_the_report_tells_of_adafactors_cap_and_of_muons_share():

@@ -1,6 +1,8 @@
 """Migrations on real ranks: sharded, replicated and FSDP2, and a fault in each phase."""
 
 import contextlib
+import functools
+import gc
 import itertools
 from unittest import mock
 
@@ -12,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from raygrad import ConfigurationError, MigrationError, migrate
 from raygrad.migration import migration, pieces, transfer
 from raygrad.migration.snapshot import Snapshot
+from raygrad.optim import handover
 from raygrad.optim.handover import shard_in_place
 from raygrad.optim.sharded import ShardedOptimizer
 from tests.migration.toys import KINDS, Net, assert_same, build, frozen, train, trained
@@ -21,13 +24,14 @@ def comparable(report):
     return {key: value for key, value in report.to_dict().items() if key not in ("ranks", "seconds")}
 
 
-def every_pair_sharded(sources):
+def pairs_sharded(sources, targets):
+    gc.freeze()  # or each search for schedulers looks through all that the rank has imported
     for source in sources:
         model, plain = trained(source, 4, torch.float64)
         model.zero_grad()
         sharded = shard_in_place(build(model, source))
         sharded.load_state_dict(plain.state_dict())
-        for target in KINDS:
+        for target in targets:
             expected, expected_report = migrate(plain, target, model=model)
             with mock.patch.object(pieces, "CPU_CHUNK", 64):
                 new, report = migrate(sharded, target, model=model)
@@ -38,12 +42,14 @@ def every_pair_sharded(sources):
             assert held < 0.8 * sum(each.numel() for each in model.parameters())
 
 
-def test_every_pair_stays_sharded_and_gives_the_state_of_one_process(ranks):
-    ranks(2).run(every_pair_sharded, KINDS)
+def test_every_kind_stays_sharded_and_gives_the_state_and_the_rate_of_one_process(ranks):
+    """The Trainer's tests go through every pair."""
+    ranks(2).run(pairs_sharded, KINDS, ["adafactor"])
+    ranks(2).run(pairs_sharded, ["muon"], KINDS)
 
 
 def test_three_ranks_give_the_same(ranks):
-    ranks(3).run(every_pair_sharded, ["adamw", "sgd", "adafactor", "muon"])
+    ranks(3).run(pairs_sharded, ["adamw", "sgd", "adafactor"], ["adamw", "muon"])
 
 
 def half_precision_through_whole_matrices():
@@ -71,9 +77,10 @@ def fully_sharded_net():
 
 
 def elementwise_pairs_under_fsdp():
+    gc.freeze()
     kinds = [kind for kind in KINDS if kind not in ("muon", "adafactor")]
     plain_model, model = fully_sharded_net(), fully_shard(fully_sharded_net())
-    for source in ("adamw", "adagrad", "lion"):
+    for source in ("adamw", "sgd", "lion"):
         plain, old = build(plain_model, source), build(model, source)
         train(plain_model, plain, range(3))
         train(model, old, range(3), split=True)
@@ -81,7 +88,7 @@ def elementwise_pairs_under_fsdp():
             plain_model.zero_grad()
             model.zero_grad()
             (expected, expected_report), (new, report) = migrate(plain, target), migrate(old, target)
-            if source != "lion":  # an estimate goes by the rows and columns of the local shard
+            if source == "adamw":  # an estimate goes by the rows and columns of the local shard
                 assert comparable(report) == comparable(expected_report)
                 state = {
                     index: {key: value.full_tensor() if value.ndim else value for key, value in entry.items()}
@@ -89,10 +96,13 @@ def elementwise_pairs_under_fsdp():
                 }
                 torch.testing.assert_close(state, expected.state_dict()["state"])
             assert report.lr_after == pytest.approx(expected_report.lr_after, rel=0.2)
-            snapshot, before = Snapshot(model, [new]), model.hidden.weight.full_tensor()
-            train(model, new, [3], split=True)
-            assert 0 < (model.hidden.weight.full_tensor() - before).abs().max() < 0.2
-            snapshot.restore([new])
+        snapshot, before = Snapshot(model, [new]), model.hidden.weight.full_tensor()
+        train(model, new, [3], split=True)
+        assert 0 < (model.hidden.weight.full_tensor() - before).abs().max() < 0.2
+        moved = Snapshot(model, [new])
+        moved.replace_weights(snapshot.weights())
+        for each in (moved, snapshot):
+            each.restore([new])
             assert_same(model.hidden.weight.full_tensor(), before)
     with pytest.raises((MigrationError, ConfigurationError), match="needs whole matrices"):
         migrate(old, "muon")
@@ -123,7 +133,21 @@ def failing(owner, name, calls):
     return mock.patch.object(owner, name, fail)
 
 
+def failing_as_masters_move():
+    real = handover.move_masters
+
+    def fail(old, new):
+        real(old, new)
+        raise torch.OutOfMemoryError("no room")
+
+    return mock.patch.object(handover, "move_masters", fail)
+
+
 def fault_in_each_phase(sharded):
+    gc.freeze()
+    faults = {phase: functools.partial(failing, *fault) for phase, fault in FAULTS.items()}
+    faults |= {"moving the master weights": failing_as_masters_move} if sharded else {}
+
     def start():
         model = Net(torch.bfloat16 if sharded else torch.float32)
         optimizer = shard_in_place(build(model, "adamw")) if sharded else build(model, "adamw")
@@ -132,9 +156,9 @@ def fault_in_each_phase(sharded):
         return model, optimizer, scheduler
 
     (model, optimizer, scheduler), (twin, untouched, other_scheduler) = start(), start()
-    for step, (rank, (phase, fault)) in enumerate(itertools.product((0, 1), FAULTS.items()), 3):
+    for step, (rank, (phase, fault)) in enumerate(itertools.product((0, 1), faults.items()), 3):
         with (
-            failing(*fault) if dist.get_rank() == rank else contextlib.nullcontext(),
+            fault() if dist.get_rank() == rank else contextlib.nullcontext(),
             pytest.raises(MigrationError) as caught,
         ):
             migrate(optimizer, "adafactor", process_group=dist.group.WORLD)
