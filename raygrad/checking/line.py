@@ -17,11 +17,17 @@ class Estimate(NamedTuple):
     step: float
 
 
+class Noise(NamedTuple):
+    """The rounding error of one value."""
+
+    least: float  # between points that are a few roundings apart
+    usual: float
+
+
 class Line:
     """`function(t)` is NaN where it is undefined.
 
     Attributes:
-        noise: The rounding error of one value.
         shortest: The least step that may be taken, and `longest` the greatest.
     """
 
@@ -29,7 +35,7 @@ class Line:
         self,
         function: Callable[[float], float],
         at_zero: float,
-        noise: float,
+        noise: Noise,
         stencil: Stencil,
         shortest: float,
         longest: float,
@@ -47,7 +53,7 @@ class Line:
         return sum(weight * self._at(offset * step) for offset, weight in self._stencil.weights.items()) / step
 
     def rounding(self, step: float) -> float:
-        return self.noise * sum(map(abs, self._stencil.weights.values())) / step
+        return self.noise.usual * sum(map(abs, self._stencil.weights.values())) / step
 
     def step_for(self, rounding: float) -> float:
         """The shortest at which the slope's rounding error is no more than this."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raygrad.checking.config import GradientCheckConfig
-from raygrad.checking.line import RUNG, Line
+from raygrad.checking.line import RUNG, Line, Noise
 from raygrad.checking.result import Finding, worst
 from raygrad.checking.tensors import Dice, coarsest, dot, norm, real, rms
 from raygrad.checking.verdict import Yardstick, judge
@@ -102,7 +102,7 @@ class Survey:
         """`scale` is that of a single element that moves. It then gets the most accurate step, not the shortest."""
         directions = {name: direction}
         with self._line(directions, scale) as (line, reach):
-            noise = line.noise / (yardstick.size * reach) if yardstick.size else 0.0
+            noise = line.noise.usual / (yardstick.size * reach) if yardstick.size else 0.0
             step = line.bounded(reach * min(max(noise, self._eps), 0.01) ** (1 / (self._config.stencil.order + 1)))
             if scale is None:  # the shorter the step, the fewer kinks it crosses
                 step = min(step, line.step_for(yardstick.wanted() / 30))
@@ -170,7 +170,7 @@ class Survey:
             return not torch.equal(subject.values, expected)
 
     @cached_property
-    def noise(self) -> float:
+    def noise(self) -> Noise:
         """The rounding error of the loss. It is measured, since a kernel may be coarser inside than its dtype says."""
         noise = max(self._eps * max(abs(self.at_zero), self.largest) / 2, abs(self._loss() - self.at_zero))
         side = self._config.stencil.side
@@ -186,8 +186,8 @@ class Survey:
                 # float32's rounding shows at a wider spacing. So do kinks, but their roughness grows on with it.
                 wide = self._roughness(loss, 1e-6)
                 if wide > 10 * noise and self._roughness(loss, 3e-5) < 6 * wide:
-                    return wide
-        return noise
+                    return Noise(noise, wide)
+        return Noise(noise, noise)
 
     def _roughness(self, loss: Callable[[float], float], spacing: float) -> float:
         values = np.array([0.0, *(loss(spacing * t) - self.at_zero for t in _SAMPLES[1:])])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from raygrad.checking.config import GradientCheckConfig
-from raygrad.checking.line import RUNG, Estimate, Line
+from raygrad.checking.line import RUNG, Estimate, Line, Noise
 from raygrad.checking.result import Finding, Status
 
 LOOSEST = 0.05
@@ -90,13 +90,15 @@ def _settle(line: Line, step: float, analytic: float, yardstick: Yardstick) -> t
         if not _refutes(estimate, analytic, yardstick, _NO_CHANCE):
             return estimate, False
         error = abs(estimate.slope - analytic)
-        step = line.step_for(error / 30)
-        if step < estimate.step / RUNG and abs(line.slope(step) - analytic) < error / 3:
+        least, usual = line.noise
+        step = line.step_for(error / 30 * (usual / least if least else 1))
+        if step < estimate.step / RUNG and abs(line.slope(step) - analytic) < error / 3 and not line.is_flat(step):
             if _NO_CHANCE * estimate.uncertainty < abs(estimate.slope):
                 break
-            line.longest = estimate.step / RUNG  # the function changes within that step
+            line.longest, line.noise = estimate.step / RUNG, Noise(least, least)  # it was a ripple, not noise
         elif longer := _longer_step_that_agrees(line, estimate.step, analytic, error / 8):
-            line.noise, step = max(line.noise, error * estimate.step), longer  # a coarser dtype inside makes stairs
+            # A coarser dtype inside makes stairs.
+            line.noise, step = Noise(least, max(usual, error * estimate.step)), longer
         else:
             return estimate, False
     return estimate, True

@@ -20,7 +20,7 @@ class _CheckAndStop(GradientCheck):
         raise _Checked
 
 
-class _Builder(fit_config._Builder):
+class _Builder(fit_config.Builder):
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         """One device, and nothing that writes. A GradientCheck among the config's callbacks gives the options."""
         listed = self.config_init.trainer.callbacks

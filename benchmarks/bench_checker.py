@@ -1,0 +1,144 @@
+"""GradientChecker beside torch.autograd.gradcheck: time, false failures, and planted faults.
+
+python -m benchmarks.bench_checker [speed] [layers] [faults] [narrow] [distilgpt2] [--seeds N] [--whole]
+
+distilgpt2 downloads that model. With --whole, gradcheck's default mode runs to its end, which takes minutes.
+"""
+
+import argparse
+import time
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.autograd import gradcheck
+
+from benchmarks.common import hardware, print_table, time_interleaved
+from raygrad import GradientCheckConfig, GradientChecker
+from tests.checking import layers as torch_layers
+from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, loss_on_a_batch
+
+STATUSES = ("passed", "undetermined", "failed")
+
+
+def check(module, loss, seed=0):
+    return GradientChecker(GradientCheckConfig(seed=seed)).check_module(module, loss)
+
+
+def gradcheck_of(module, data, loss, names, **options):
+    """A call of gradcheck on those parameters of a float64 module."""
+    weights = dict(module.named_parameters())
+
+    def function(*values):
+        return loss(torch.func.functional_call(module, dict(zip(names, values, strict=True)), data))
+
+    return lambda: gradcheck(function, [weights[name] for name in names], **options)
+
+
+def speed(arguments):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10)).double()
+    data, labels = torch.randn(32, 128, dtype=torch.float64), torch.randint(10, (32,))
+    sizes = {name: one.numel() for name, one in module.named_parameters()}
+
+    def loss(output):
+        return nn.functional.cross_entropy(output, labels)
+
+    def ours():
+        assert check(module, lambda module: loss(module(data)))
+
+    fast = gradcheck_of(module, data, loss, list(sizes), fast_mode=True)
+    seconds = time_interleaved({"check_module": ours, "gradcheck, fast mode": fast})
+    names = list(sizes) if arguments.whole else ["4.weight"]
+    share = sum(sizes[name] for name in names) / sum(sizes.values())
+    label = "gradcheck" if arguments.whole else f"gradcheck, extrapolated from {share:.1%} of the elements"
+    seconds[label] = time_interleaved({label: gradcheck_of(module, data, loss, names)}, 1, 0)[label] / share
+    rows = [(name, value, value / seconds["check_module"]) for name, value in seconds.items()]
+    print_table(f"{sum(sizes.values()):,} parameters, batch 32", ("", "seconds", "times check_module's"), rows)
+
+
+def tally(results):
+    counts = Counter(one.status for one in results)
+    return [counts[status] for status in STATUSES]
+
+
+def layers(arguments):
+    results = {
+        (name, seed): check(*torch_layers.case(name, seed), seed)
+        for name in torch_layers.LAYERS
+        for seed in range(arguments.seeds)
+    }
+    for case, result in results.items():
+        if not result:
+            print(case, result)
+    row = (
+        len(torch_layers.LAYERS),
+        arguments.seeds,
+        *tally(results.values()),
+        max(one.tolerance for one in results.values()),
+    )
+    print_table("torch.nn's layers", ("layers", "seeds", *STATUSES, "loosest tolerance"), [row])
+
+
+def fast_mode_passes(model):
+    batch = {"x": torch.randint(24, (16,)), "y": torch.randint(24, (16,))}
+    names = [name for name, _ in model.double().eval().named_parameters()]
+    return gradcheck_of(model, batch, lambda loss: loss, names, fast_mode=True, raise_exception=False)()
+
+
+def faults(arguments):
+    rows = []
+    for fault in (None, *FAULTS):
+        results, peer = [], 0
+        for seed in range(arguments.seeds):
+            torch.manual_seed(seed)
+            model = Model(Custom(fault, ("input", "weight")[seed % 2]))
+            results.append(check(model, loss_on_a_batch(), seed))
+            peer += not fast_mode_passes(model)
+        rows.append((fault or "none", *tally(results), sum(one.place == "blocks.1.middle" for one in results), peer))
+    print_table("Planted faults", ("fault", *STATUSES, "right place", "failed by gradcheck's fast mode"), rows)
+
+
+NARROW = {
+    "float32 only": (lambda by: OnlyIn(torch.float32, Apply(lambda x: CoarseInside.apply(x, by))), False),
+    "float32 inside": (lambda by: Apply(lambda x: CoarseInside.apply(x, by)), False),
+    "bf16 autocast": (lambda by: Apply(lambda x: x * by + (x - x * by).detach()), True),
+}
+
+
+def narrow(arguments):
+    rows = []
+    for name, (middle, autocasts) in NARROW.items():
+        for factor in (1, 1.01):
+            results = []
+            for seed in range(arguments.seeds):
+                torch.manual_seed(seed)
+                loss = torch.autocast("cpu", enabled=autocasts)(loss_on_a_batch())
+                results.append(check(Model(middle(factor)), loss, seed))
+            tolerances = torch.tensor([one.tolerance for one in results])
+            rows.append((name, factor, *tally(results), tolerances.nanmedian().item()))
+    print_table("Kernels that lack float64", ("kernel", "gradient times", *STATUSES, "median tolerance"), rows)
+
+
+def distilgpt2(arguments):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).train()
+    tokens = AutoTokenizer.from_pretrained(name)("A wrong gradient still trains, only worse.", return_tensors="pt")
+    start = time.perf_counter()
+    result = check(model, lambda model: model(**tokens, labels=tokens["input_ids"]).loss)
+    print(f"\ndistilgpt2, with dropout: {result.evaluations} passes, {time.perf_counter() - start:.0f} s\n{result}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, layers, faults, narrow, distilgpt2)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--whole", action="store_true")
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    print(hardware())
+    for part in given.parts:
+        parts[part](given)
