@@ -31,7 +31,7 @@ class Snapshot:
         if not any(map(is_dtensor, stepped)):  # an EMA teacher, say, changes with no optimizer
             self._weights += [(each, _Saved(each)) for each in model.parameters() if each not in known]
         self._states = [_save_state(optimizer) for optimizer in optimizers]
-        self._names = {parameter: name for name, parameter in model.named_parameters()}
+        self._names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         for number, optimizer in enumerate(optimizers):
             places = enumerate(parameters_of(optimizer))
             unnamed = [(index, each) for index, each in places if is_dtensor(each) or each not in self._names]

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import raygrad
 from raygrad import ConfigurationError, MigrationError, OptimizerMigration
 from raygrad.migration.registry import kind_name
+from raygrad.optim.sharded import ShardedOptimizer
 from tests.callbacks import toy
 from tests.migration.toys import KINDS, PARAMETERS, Net, assert_same, batch, build, train
 
@@ -146,7 +147,7 @@ def on_tour(root, switches, module_class=Module, **options):
     module, callback = module_class(scheduler=slow_cosine, dtype=torch.float64), OptimizerMigration(switches)
     trainer = fit(root, module, callback, steps=max(switches) + 1, **options)
     assert module.kinds[2:] == [request["to"] for request in switches.values()]
-    assert isinstance(trainer.optimizers[0], raygrad.ShardedOptimizer) == ("sharded" in options)
+    assert isinstance(trainer.optimizers[0], ShardedOptimizer) == ("sharded" in options)
     return toy.weights_of(module.net)
 
 
