@@ -1,13 +1,19 @@
 """raygrad fit, and the configs that come with it."""
 
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
+import lightning as L
 import pytest
 import torch
 import yaml
+from lightning.pytorch.cli import LightningCLI
 
 import raygrad
 from raygrad.cli import fit_config
+from raygrad.demo.gpt import GPT
+from raygrad.demo.text import PythonSource
 from tests.programs import REPOSITORY, run
 
 CONFIGS = REPOSITORY / "configs"
@@ -27,6 +33,13 @@ launch:
 def read(content, folder, *overrides):
     (path := folder / "ma config é.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
     return fit_config.read([str(path), *overrides])
+
+
+def built(job):
+    """What a worker would fit."""
+    with mock.patch.object(L.Trainer, "fit", autospec=True) as fit:
+        job.script.fit(job.config)
+    return SimpleNamespace(trainer=fit.call_args.args[0], **fit.call_args.kwargs)
 
 
 def test_a_config_reads_the_same_however_it_was_saved_or_typed(tmp_path):
@@ -70,8 +83,7 @@ def test_the_gpu_configs_build_a_trainer_and_ask_for_gpus():
     small = ["--model.layers=1", "--model.width=12"]
     job = fit_config.read([str(CONFIGS / "gpu_node.yaml"), str(CONFIGS / "cluster.yaml"), *small])
     assert (job.launch["num_workers"], job.launch["use_gpu"]) == ((16, 32), True)
-    cli = fit_config._Builder(job.config, None, None)
-    [optimizer], [scheduler] = cli.model.configure_optimizers()
+    [optimizer], [scheduler] = built(job).model.configure_optimizers()
     assert (type(optimizer), optimizer.defaults["lr"], scheduler.T_max) == (torch.optim.AdamW, 3e-4, 10)
 
 
@@ -80,10 +92,44 @@ def test_a_config_for_a_script_with_classes_and_ddp_needs_only_the_launch_sectio
     old = f"model: {{layers: 1}}\ntrainer: {{accelerator: gpu, devices: 4, num_nodes: 2, strategy: {ddp}}}\n"
     job = read(old + "launch: {model_class: raygrad.demo.gpt.GPT}", tmp_path)
     assert (job.launch["num_workers"], job.launch["use_gpu"]) == (8, True)
-    cli = fit_config._Builder(job.config, job.config.launch.model_class, None)
+    cli = built(job)
     assert len(cli.model.blocks) == 1
     assert isinstance(cli.trainer.strategy, raygrad.ShardedStrategy)
     assert cli.trainer.strategy._ddp_kwargs["find_unused_parameters"]
+
+
+class OwnCLI(LightningCLI):
+    def __init__(self, **options):
+        super().__init__(GPT, PythonSource, trainer_defaults={"max_steps": 7}, save_config_callback=None, **options)
+
+    def add_arguments_to_parser(self, parser):
+        parser.add_argument("--depth", type=int)
+        parser.add_lightning_class_args(raygrad.GradientMonitor, "watch")
+        parser.link_arguments("data.context", "model.context")
+
+    def before_instantiate_classes(self):
+        self.config.fit.model.layers = self.config.fit.depth
+
+    def before_fit(self):
+        self.model.saw_context = self.config.fit.model.context
+
+
+def test_a_subclass_of_lightning_cli_keeps_its_arguments_links_and_hooks(tmp_path):
+    old = "depth: 2\ndata: {context: 24}\nwatch: {silence_timeout: 9}\n"
+    job = read(old + f"launch: {{cli_class: {__name__}.OwnCLI}}", tmp_path)
+    cli = built(job)
+    assert (len(cli.model.blocks), cli.model.saw_context, cli.trainer.max_steps) == (2, 24, 7)
+    assert sum(isinstance(callback, raygrad.GradientMonitor) for callback in cli.trainer.callbacks) == 1
+    assert read(job.text, tmp_path).text == job.text
+
+
+class Deeper(GPT):
+    pass
+
+
+def test_a_script_in_subclass_mode_finds_a_class_by_its_short_name(tmp_path):
+    old = "model: {class_path: Deeper, init_args: {layers: 1}}\n"
+    assert type(built(read(old + "launch: {model_class: raygrad.demo.gpt.GPT}", tmp_path)).model) is Deeper
 
 
 def test_the_laptop_config_trains_a_users_own_module_and_migrates(tmp_path):
