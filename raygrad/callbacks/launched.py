@@ -61,7 +61,7 @@ def _launched(original: Callable[..., None]) -> Callable[..., None]:
         trainer.callbacks.append(ends := _Ends(keeper))
         try:
             # Lightning's tuners run the loop too, with the Trainer's callbacks put aside.
-            with Loops(trainer).heard_by(keeper, is_active=lambda: ends in trainer.callbacks):
+            with keeper.cleanup, Loops(trainer).heard_by(keeper, is_active=lambda: ends in trainer.callbacks):
                 original(*call.args, **call.kwargs)
         finally:
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ends]

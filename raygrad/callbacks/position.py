@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from raygrad import torch_private
 from raygrad.callbacks import random_state
+from raygrad.callbacks.loader_private import LoaderWorkers
 from raygrad.callbacks.loops_private import Loops
 from raygrad.log import logger
 from raygrad.migration.voting import Voters
@@ -32,6 +34,7 @@ class Position:
         self._saved: dict[str, Any] = {}  # until the resumed epoch is under way
         self._mine: dict[str, Any] = {}
         self._weights: dict[str, Any] = {}
+        self.cleanup = contextlib.ExitStack()  # to be left when the fit ends
 
     def describe(self, voters: Voters, at_end: bool) -> dict[str, Any]:
         """Every rank calls this, at a batch's end, between two, or when training has ended."""
@@ -40,6 +43,8 @@ class Position:
         mine: dict[str, Any] = {"random": self._capture(), "pass": self._pass, "drawn": loops.drawn}
         if mid_epoch and all(hasattr(loader, "load_state_dict") for loader in loops.loaders):
             mine["loaders"] = [loader.state_dict() for loader in loops.loaders]
+        if mid_epoch:
+            mine["workers"] = {index: its.describe(loops.drawn) for index, its in self._workers().items()}
         with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):  # then it is read again
             torch.save(loops.prefetched, io.BytesIO())
             mine["prefetched"] = loops.prefetched
@@ -71,6 +76,13 @@ class Position:
             )
 
     def before_first_pass(self) -> bool:
+        for loader in self._loops.loaders:
+            LoaderWorkers.attach(loader, self.cleanup)
+        if self._saved and len(self._saved["ranks"]) == self._trainer.world_size:
+            for index, workers in self._workers().items():
+                workers.expect(self._mine.get("workers", {}).get(index))
+            if not all(workers.starts_alike for workers in self._workers().values()):
+                self._say("The loader's persistent workers start anew, so what they draw at random will differ.")
         if self._trainer.current_epoch == 0:
             self._before_iterating()
         return not self._saved
@@ -107,6 +119,8 @@ class Position:
             self._restore(self._mine["pass"]["fresh"])
             for loader, state in zip(self._loops.loaders, self._mine.get("loaders", ()), strict=False):
                 loader.load_state_dict(state)
+        for workers in self._workers().values():
+            workers.begin_pass()
         self._pass = {"fresh": self._capture()}
 
     @contextlib.contextmanager
@@ -139,32 +153,51 @@ class Position:
                 batches = min(batches * len(saved["ranks"]) // trainer.world_size, length - 1)
                 batches = drawn = batches - batches % trainer.accumulate_grad_batches
             self._drop_batches(drawn)
-            if saved["epoch"] and any(getattr(loader, "persistent_workers", False) for loader in loops.loaders):
-                self._say(
-                    "The loader's persistent workers have started anew. The samples to come are the same as in an "
-                    "unbroken run, but random augmentations will differ."
-                )
             if len(saved["ranks"]) == trainer.world_size and mine.get("prefetched"):
                 loops.prefetched[:] = mine["prefetched"]  # it was made with the random state of its time
         loops.set_progress(saved["progress"], batches)
 
     def _drop_batches(self, count: int) -> None:
         loops, deadline = self._loops, time.monotonic() + _REPLAYING_SECONDS
-        # Only a loader's worker processes have random state that cannot be restored, but must be run forward.
+        # Reading is the surer way where there are worker processes: a dataset may keep a generator of its own in each.
         has_workers = any(getattr(loader, "num_workers", 0) for loader in loops.loaders)
-        may_skip = len(loops.loaders) == 1
+        may_skip, after_first = len(loops.loaders) == 1, None
         with contextlib.suppress(StopIteration):  # the data is shorter than it was
             while loops.drawn < count:
                 loops.draw()
+                after_first = after_first or self._capture()
                 if may_skip and (not has_workers or time.monotonic() > deadline):
                     may_skip = False
-                    skipped = torch_private.skip_batches(loops.iterators[0], count - loops.drawn)
-                    loops.count_as_drawn(loops.drawn + skipped)
-                    if skipped and has_workers:
-                        self._say(
-                            f"Loading this epoch's {count} batches again would take long, so {skipped} are skipped "
-                            "unread. The samples to come are the same, but random augmentations will differ."
-                        )
+                    self._skip_to(count, has_workers)
+        is_iterable = any(isinstance(getattr(loader, "dataset", loader), IterableDataset) for loader in loops.loaders)
+        # A generator that only the data draws from is now where the checkpoint has it.
+        now = self._capture()
+        if (
+            is_iterable
+            and after_first
+            and random_state.changed(after_first, now) & random_state.changed(now, self._mine["random"])
+        ):
+            self._say(
+                "The iterable dataset shares a global random generator with training, so if that decides its order, "
+                "some of this epoch's samples come twice and others not at all. Give it a generator of its own."
+            )
+
+    def _skip_to(self, count: int, has_workers: bool) -> None:
+        loops, workers = self._loops, LoaderWorkers.of(self._loops.loaders[0])
+        if workers and workers.can_skip:
+            skipped, what = workers.skip(loops.iterators[0], loops.drawn), "a generator that the dataset keeps itself"
+        else:
+            skipped, what = torch_private.skip_batches(loops.iterators[0], count - loops.drawn), "random augmentations"
+        loops.count_as_drawn(loops.drawn + skipped)
+        if skipped and has_workers:
+            self._say(
+                f"Loading this epoch's {count} batches again would take long, so {skipped} are skipped unread. "
+                f"The samples to come are the same, and only {what} will differ."
+            )
+
+    def _workers(self) -> dict[int, LoaderWorkers]:
+        """By the index of their loader."""
+        return {index: its for index, its in enumerate(map(LoaderWorkers.of, self._loops.loaders)) if its}
 
     def _capture(self) -> random_state.RandomState:
         return random_state.capture(self._trainer.strategy.root_device, self._loops.loaders)

@@ -36,6 +36,12 @@ def restore(state: RandomState, device: torch.device, loaders: Sequence[Any]) ->
         generator.set_state(saved)
 
 
+def changed(before: RandomState, after: RandomState) -> set[str]:
+    """Which of the global generators."""
+    names = {name for name in ("python", "numpy") if before[name] != after[name]}
+    return names if torch.equal(before["torch"], after["torch"]) else names | {"torch"}
+
+
 def _generators(owner: object) -> Iterator[torch.Generator]:
     for name in _WAYS_TO_GENERATORS:
         part = getattr(owner, "__dict__", {}).get(name)

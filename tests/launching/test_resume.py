@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pickle
+import random
 from functools import partial
 
 import lightning as L
@@ -97,8 +98,9 @@ def stream():
     return DataLoader(Stream(), 4)
 
 
-def with_workers():
-    return DataLoader(job.Noisy(), 4, shuffle=True, num_workers=1, multiprocessing_context="fork")
+def with_workers(data=job.Noisy, batch=4, workers=1, **options):
+    shuffle = data is job.Noisy
+    return DataLoader(data(), batch, shuffle, num_workers=workers, multiprocessing_context="fork", **options)
 
 
 SETUPS = {
@@ -108,6 +110,7 @@ SETUPS = {
     "iterable": {"loader": stream},
     "stateful": {"loader": Counting},
     "loader workers": {"loader": with_workers},
+    "persistent workers, iterable": {"loader": partial(with_workers, Stream, persistent_workers=True)},
 }
 
 
@@ -171,9 +174,8 @@ def test_saves_by_time_keep_the_newest(ranks, tmp_path):
     assert saved(tmp_path)[0] > 20
 
 
-def seen(skipping=False, **options):
-    with toy.said() as messages, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(position, "_REPLAYING_SECONDS", 0 if skipping else 10)
+def seen(**options):
+    with toy.said() as messages:
         return job.fit(max_steps=-1, max_epochs=1, **options).seen, "\n".join(messages)
 
 
@@ -185,12 +187,48 @@ def test_with_fewer_ranks_each_sample_is_still_seen_once(ranks, tmp_path):
     assert "global batch has changed: 1 ranks go on from 2" in said
 
 
-def test_a_slow_loader_is_not_read_again(ranks, tmp_path):
-    before = ranks(2).run(inside, tmp_path, seen, loader=with_workers)[0][0]
-    go_back_to(6, tmp_path)
-    after, said = ranks(2).run(inside, tmp_path, partial(seen, True), loader=with_workers)[0]
-    assert after == before[24:]
-    assert "skipped unread" in said
+def skipping(**options):
+    with toy.said() as messages, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(position, "_REPLAYING_SECONDS", 0)
+        return job.weights(**options), "\n".join(messages)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_slow_loader_is_not_read_again_and_still_draws_alike(persistent, ranks, tmp_path):
+    loader = partial(with_workers, batch=2, workers=2, prefetch_factor=1, persistent_workers=persistent)
+    options = {"loader": loader, "max_steps": 35}  # 16 an epoch
+    expected = ranks(2).run(inside, tmp_path, **options)
+    for step in 26, 31:  # the second is saved by a run that has skipped
+        go_back_to(step, tmp_path)
+        weights, said = zip(*ranks(2).run(inside, tmp_path, skipping, **options), strict=True)
+        assert (list(weights), "skipped unread" in said[0]) == (expected, True)
+
+
+def torch_draw():
+    return torch.rand(())
+
+
+def python_draw():
+    return random.random()
+
+
+class Buffered(IterableDataset):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __iter__(self):
+        waiting = list(range(32))
+        while waiting:
+            yield torch.ones(8), waiting.pop(int(self.draw() * len(waiting)))
+
+
+@pytest.mark.parametrize("draw", [torch_draw, python_draw], ids=["dropout's", "another"])
+def test_an_order_that_cannot_be_replayed_is_warned_of(draw, ranks, tmp_path):
+    options = {"loader": partial(DataLoader, Buffered(draw), 4)}
+    before = ranks(2).run(inside, tmp_path, seen, **options)[0][0]
+    go_back_to(4, tmp_path)
+    after, said = ranks(2).run(inside, tmp_path, seen, **options)[0]
+    assert (after == before[16:]) == ("generator of its own" not in said) == (draw is python_draw)
 
 
 def two_fits(**options):
