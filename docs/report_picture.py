@@ -10,7 +10,7 @@ from PIL import Image
 from raygrad import Run
 from tests.report.browser import chromium, opened
 
-WIDTH, SCALE = 1100, 1.5
+WIDTH, SCALE = 1280, 1.25
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
@@ -21,5 +21,5 @@ if __name__ == "__main__":
             clip = {"x": 0, "y": 0, "width": WIDTH, "height": last["y"] + last["height"] + 9}
             picture = Image.open(io.BytesIO(page.screenshot(full_page=True, clip=clip)))
     path = Path(__file__).with_name("report.png")
-    picture.convert("RGB").quantize(256, Image.Quantize.FASTOCTREE).save(path, optimize=True)
+    picture.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=3).save(path, optimize=True)
     print(path)

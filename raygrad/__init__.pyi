@@ -34,6 +34,8 @@ from .optim.adam import DistributedAdamW as DistributedAdamW
 from .optim.adam_state import AdamState as AdamState
 from .optim.lion import Lion as Lion
 from .optim.muon import Muon as Muon
+from .report.status import Status as Status
+from .report.verdict import Verdict as Verdict
 from .run import Run as Run
 from .stats.gradient_statistics import GradientStatistics as GradientStatistics
 from .stats.measure import measure as measure

@@ -32,7 +32,7 @@ class Value:
             printer.text(printable(line))
 
     def _repr_html_(self) -> str:
-        left = 'style="text-align:left"'
+        left = 'style="text-align:left;padding-right:1em"'
         rows = "".join(
             f"<tr><th {left}>{name}</th><td {left}>{html.escape(printable(_shown(item)))}</td></tr>"
             for name, item in self._fields().items()

@@ -7,7 +7,7 @@ from time import sleep
 from rich.console import Console
 from rich.live import Live
 
-from raygrad.cli.status_view import render
+from raygrad.cli.status_view import render, render_to_fit
 from raygrad.errors import ConfigurationError
 from raygrad.report.status import Status
 from raygrad.run import Run
@@ -62,7 +62,7 @@ def _show_live(readings: Iterator[Status], console: Console) -> None:
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for reading in readings:
-                live.update(render(reading, console.height), refresh=True)
+                live.update(render_to_fit(reading, console), refresh=True)
     finally:
         if reading:  # also after Ctrl-C, since the live screen leaves nothing behind
             console.print(render(reading))

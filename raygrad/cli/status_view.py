@@ -1,7 +1,7 @@
 """A Status in the terminal. All that a run has named goes in as Text, so that none of it is read as markup."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rich.console import Console, ConsoleOptions, Group, JustifyMethod, RenderableType, RenderResult
 from rich.padding import Padding
@@ -17,8 +17,21 @@ _LEVELS = {"healthy": "green", "recovered": "cyan", "warning": "yellow", "failed
 _MOST_ROWS = 8
 
 
-def render(status: Status, height: int | None = None) -> RenderableType:
-    """With a `height`, the tables are cut to fit about that many lines."""
+def render(status: Status) -> RenderableType:
+    return _view(status, _MOST_ROWS)
+
+
+def render_to_fit(status: Status, console: Console) -> RenderableType:
+    """With fewer rows, and at last fewer words, until it fits the screen."""
+    options = console.options.reset_height()
+    for rows in (_MOST_ROWS, 4, 2, 1):
+        if len(console.render_lines(view := _view(status, rows), options)) <= console.height:
+            return view
+    main_figures = [figure for figure in status.figures if figure.name in ("loss", "grad_norm")]
+    return _view(replace(status, verdict=replace(status.verdict, details=[]), figures=main_figures), 1)
+
+
+def _view(status: Status, rows: int) -> RenderableType:
     verdict = status.verdict
     headline = Table.grid(padding=(0, 1))
     badge = Text(f" {verdict.level.upper()} ", f"bold reverse {_LEVELS[verdict.level]}")
@@ -28,11 +41,6 @@ def render(status: Status, height: int | None = None) -> RenderableType:
         *(Padding(_text(line), (0, 0, 0, 1), expand=False) for line in verdict.details),
     ]
     parts += [Text(), _text(", ".join(status.facts)), _text(str(status.folder), "dim")]
-
-    rows = _MOST_ROWS
-    if height is not None:
-        fixed = 2 * len(verdict.details) + len(status.figures) + min(len(status.migrations), 2) + 16
-        rows = max(1, min(rows, (height - fixed) // 3))
     for sheet in sheets.overview(status, rows):
         parts += [Text(), _Table(sheet)]
     return Group(*parts)

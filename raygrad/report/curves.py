@@ -42,7 +42,7 @@ def _chart(source: Source, name: str) -> dict[str, Any]:
 
 def _companions(source: Source, name: str, steps: Floats, values: Floats) -> list[dict[str, Any]]:
     finite = np.isfinite(values)
-    if name == "loss" and finite.sum() >= 2 * _MEAN_POINTS:
+    if name == "loss" and finite.sum() >= _MEAN_POINTS:
         starts = thinning.starts(int(finite.sum()), min(_MEAN_POINTS, int(finite.sum()) // 10))
         sizes = np.diff(starts, append=finite.sum())
         middles, means = (np.add.reduceat(column[finite], starts) / sizes for column in (steps, values))

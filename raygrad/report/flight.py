@@ -53,7 +53,8 @@ def parameters(source: Source, alert: Alert) -> dict[str, Any] | None:
     norms[rows[chosen], columns] = files.numbers(table, "grad_norm")[chosen]
     shown = _most_moved(norms, source.parameters.index(alert.parameter) if alert.parameter in source.parameters else -1)
     values = {"title": "Gradient norm", "edges": np.r_[steps, steps[-1] + 1], "values": norms[shown].ravel()}
-    return {"labels": [printable(source.parameters[row]) for row in shown], "perRow": 1, "maps": [values]}
+    labels = [printable(source.parameters[row]) for row in shown]
+    return {"labels": labels, "perRow": 1, "maps": [values], "nonfinite": bool(np.isinf(norms[shown]).any())}
 
 
 def _most_moved(norms: Floats, named: int) -> list[int]:

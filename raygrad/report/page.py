@@ -1,5 +1,7 @@
 """The report: one HTML file with all its data, styles and scripts inside."""
 
+import base64
+import gzip
 import math
 import time
 from pathlib import Path
@@ -68,5 +70,5 @@ def _render(source: Source) -> str:
         values=sum(math.prod(shape) for shape in source.manifest.shapes.values()),
         tensors=len(source.parameters),
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
-        plotly=get_plotlyjs(),
+        plotly=base64.b64encode(gzip.compress(get_plotlyjs().encode(), compresslevel=3)).decode(),
     )

@@ -18,7 +18,7 @@ def render(template: str, **context: Any) -> str:
 
 
 def _packed(values: np.ndarray) -> dict[str, Any]:
-    """An array in JSON, which has no NaN or infinity of its own. page.js unpacks it."""
+    """An array in JSON, which has no NaN or infinity of its own. plots.js unpacks it."""
     if values.dtype.kind == "i":
         return {"int32": base64.b64encode(values.astype("<i4").tobytes()).decode()}
     values = np.where(np.isinf(values), values, values.clip(-_LARGEST_32, _LARGEST_32))

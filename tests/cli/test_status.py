@@ -6,16 +6,17 @@ import sys
 import pytest
 from rich.console import Console
 
+from raygrad import Run
 from raygrad.cli import status as command
 from raygrad.cli.main import main
-from raygrad.cli.status_view import render
+from raygrad.cli.status_view import render, render_to_fit
 from raygrad.store import attempts
 from tests.aggregation.steps import write_run
 from tests.report.runs import HOSTILE, RANKS, SPELLED_OUT, STORED, step, with_hostile_names, written
 
 
 def terminal(width, **options):
-    return Console(file=io.StringIO(), width=width, height=40, **options)
+    return Console(file=io.StringIO(), width=width, **{"height": 40, **options})
 
 
 def test_the_verdict_comes_first_and_nothing_heavy_is_imported():
@@ -56,6 +57,15 @@ def test_a_narrow_terminal_loses_columns_and_cuts_no_number(width, tmp_path):
     )
     assert len(cut) > 1
     assert cut == whole[: len(cut)]
+
+
+@pytest.mark.parametrize("height", [24, 36])
+def test_the_live_view_fits_the_screen(height):
+    console = terminal(80, height=height)
+    console.print(render_to_fit(Run.open(STORED).status(), console))
+    lines = console.file.getvalue().splitlines()
+    assert len(lines) <= height
+    assert lines[-1].startswith("adam -> lion")
 
 
 @pytest.fixture

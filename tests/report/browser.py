@@ -24,6 +24,7 @@ def opened(browser, path, width, height=900, **options):
         page.on("pageerror", lambda error: trouble.append(error.stack))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or trouble.append(request.url))
         page.goto(path.absolute().as_uri())
+        page.wait_for_selector("body[data-ready]", timeout=120_000)
         page.evaluate("dispatchEvent(new Event('beforeprint'))")
         yield page
         assert not trouble, trouble

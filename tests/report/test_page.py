@@ -10,7 +10,7 @@ from benchmarks.synthetic_run import SPIKE, SyntheticRun
 from raygrad import Run
 from raygrad.report import curves, heat
 from raygrad.stats import bins
-from tests.aggregation.steps import write_run
+from tests.aggregation.steps import whole_step, write_run
 from tests.report import browser as browsing
 from tests.report.browser import opened
 from tests.report.runs import RANKS, SPELLED_OUT, STORED, step, with_hostile_names, written
@@ -92,6 +92,21 @@ def test_a_scalers_overflow_is_not_drawn_as_a_fault(tmp_path):
     assert data["nonfinite"] == [[9, 9]]
     for grid, row in (("layers", 0), ("ranks", 1)):
         assert np.argwhere(np.isinf(cells(data[grid]["maps"][0]))).tolist() == [[row, 9]]
+
+
+def test_two_optimizers_and_a_restart_on_fewer_ranks(tmp_path):
+    def steps(first, end, ranks):
+        return [
+            dataclasses.replace(whole_step(number, np.full((ranks, 3), 1 + number % 2)), optimizer=number % 2)
+            for number in range(first, end)
+        ]
+
+    write_run(tmp_path, steps(0, 8, 3), 3)
+    write_run(tmp_path, steps(6, 10, 1), 1)
+    data = data_in(Run(tmp_path).report())
+    lines = {line["label"]: line["x"].tolist() for line in data["curves"][1]["lines"]}
+    assert lines == {"optimizer 0": [0, 2, 4, 6, 8], "optimizer 1": [1, 3, 5, 7, 9]}
+    assert np.isfinite(cells(data["ranks"]["maps"][0])).sum(axis=1).tolist() == [10, 6, 6]
 
 
 def test_the_page_draws_everything_and_answers_the_mouse(browser, tmp_path):

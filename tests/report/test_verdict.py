@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import os
 import shutil
 import time
@@ -7,11 +8,14 @@ import numpy as np
 import pytest
 
 from raygrad import Run
+from raygrad.aggregation.messages import Delivery
+from raygrad.aggregation.root import RunAggregator
 from raygrad.guard import actions
-from raygrad.stats.step import LOSS
+from raygrad.health.silence import Place
+from raygrad.stats.step import LOSS, combine
 from raygrad.store import attempts, tables
 from raygrad.store.manifest import Manifest
-from tests.aggregation.steps import begin, write_run
+from tests.aggregation.steps import begin, finish, rank_step, write_run
 from tests.report.runs import RANKS, step, written
 
 SKIP = {"nan": 1, "did": [("skipped", "skipped a non-finite gradient", 1)]}
@@ -86,6 +90,32 @@ def test_bad_endings_are_named(tmp_path):
     assert (run.status().state, run.status().verdict.headline) == ("died", "The training process died after 40 steps.")
     attempts.end(tmp_path, 0, "failed", 40)
     assert str(run.status().verdict).startswith("FAILED: Training ended with an error after 40 steps.")
+
+
+def test_a_hang_is_a_failure_until_the_run_goes_on(tmp_path):
+    key = begin(tmp_path, RANKS, silence_timeout=2)
+    aggregator = RunAggregator(key, clock=itertools.count().__next__)
+    places = {rank: Place("backward", 3, 0, 3, (3, rank != 1)) for rank in range(RANKS)}
+    for steps in ([step(0), step(1), step(2)], [], [], []):
+        aggregator.add(Delivery(key, steps, places, RANKS))
+    verdict = Run(tmp_path).status().verdict
+    assert (verdict.level, verdict.headline) == ("failed", "No progress on rank 1 at step 3.")
+    assert verdict.headline in Run(tmp_path).report().read_text()
+    aggregator.add(Delivery(key, [step(3), step(4)], {}, RANKS))
+    finish(aggregator, key, RANKS)
+    assert Run(tmp_path).status().verdict.level == "warning"
+
+
+def test_a_run_with_only_weights_says_so(tmp_path):
+    steps = [
+        combine([rank_step(number, rank, weights=(1 + (rank == 2 and number > 4), 1, 1)) for rank in range(RANKS)])
+        for number in range(9)
+    ]
+    write_run(tmp_path, [dataclasses.replace(one, gradient=None, own_norms=None) for one in steps], RANKS)
+    verdict = Run(tmp_path).status().verdict
+    assert verdict.headline == "Replica drift on rank 2 at step 5."
+    assert "No averaged gradient is recorded" in verdict.details[-1]
+    assert verdict.headline in Run(tmp_path).report().read_text()
 
 
 def test_a_quiet_run_on_another_host_is_not_called_healthy(tmp_path):

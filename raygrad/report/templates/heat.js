@@ -76,7 +76,7 @@ function drawHeat(element, grid, map, { against, reach, range, rings = [] }) {
     fixedrange: true, range: [cells.x[0], cells.x[columns]], tickangle: 0,
     tickvals: [...lookBack, (cells.x[columns - 1] + cells.x[columns]) / 2], ticktext: [...lookBack, last].map(whole),
   };
-  const narrow = element.clientWidth < 520;
+  const narrow = element.clientWidth < 440;
   const traces = [
     {
       ...cells, colorscale: scale.stops, zmin: scale.low, zmax: scale.high,

@@ -12,7 +12,7 @@ let stepRange = WHOLE_RUN;
 const byStep = [];
 
 function paint(element) {
-  if (!element.clientWidth || !stale.delete(element)) return;
+  if (!element.checkVisibility() || !stale.delete(element)) return;
   const first = !element.on;
   const { painter, listeners } = painters.get(element);
   painter(element);
@@ -117,3 +117,4 @@ for (const choice of all("#histograms select")) {
 
 matchMedia("(prefers-color-scheme: dark)").onchange = () => refresh(...painters.keys());
 addEventListener("beforeprint", () => painters.forEach((_, element) => paint(element)));
+document.body.dataset.ready = "";

@@ -1,11 +1,23 @@
 // What all charts share.
 
+function bytesOf(base64) {
+  const letters = atob(base64);
+  const bytes = new Uint8Array(letters.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = letters.charCodeAt(at);
+  return bytes;
+}
+
+// Plotly is stored compressed, since it would be half of the largest report and nearly all of a small one.
+const zipped = new Blob([bytesOf(document.getElementById("plotly").textContent)]).stream();
+const library = await new Response(zipped.pipeThrough(new DecompressionStream("gzip"))).text();
+document.head.append(Object.assign(document.createElement("script"), { textContent: library }));
+
 const ARRAYS = { int32: Int32Array, float32: Float32Array };
 
 function unpack(key, value) {
   const type = value && typeof value === "object" && Object.keys(ARRAYS).find((name) => name in value);
   if (!type) return value;
-  return Array.from(new ARRAYS[type](Uint8Array.from(atob(value[type]), (letter) => letter.charCodeAt(0)).buffer));
+  return Array.from(new ARRAYS[type](bytesOf(value[type]).buffer));
 }
 
 const data = JSON.parse(document.getElementById("data").textContent, unpack);
