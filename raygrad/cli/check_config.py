@@ -1,6 +1,6 @@
 """A config's fit, in this process and up to the moment before its first step."""
 
-import contextlib
+import dataclasses
 from typing import Any
 
 import lightning as L
@@ -9,41 +9,38 @@ from lightning.pytorch.cli import LightningCLI
 from raygrad.callbacks.gradient_check import GradientCheck
 from raygrad.checking.result import GradientCheckResult
 from raygrad.cli import fit_config
-
-
-class _Checked(Exception):
-    """Ends the fit."""
+from raygrad.errors import GradientCheckError
 
 
 class _CheckAndStop(GradientCheck):
     def _conclude(self, trainer: L.Trainer, subject: str, result: GradientCheckResult) -> None:
-        raise _Checked
+        raise GradientCheckError(subject, result)
 
 
-class _Builder(fit_config.Builder):
+class _Checking(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
-        """One device, and nothing that writes. A GradientCheck among the config's callbacks gives the options."""
-        listed = self.config_init.trainer.callbacks
-        given = (one for one in (listed if isinstance(listed, list) else [listed]) if isinstance(one, GradientCheck))
-        options = next(given, GradientCheck())
-        self.check = _CheckAndStop(options.config, loss_fn=options.loss_fn)
-        on_cpu = self.config.launch.use_gpu is False or self.config.trainer.accelerator == "cpu"
-        place = {"accelerator": "cpu" if on_cpu else "auto", "strategy": "auto", "devices": 1, "num_nodes": 1}
-        off = dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary", "logger"), False)
-        return LightningCLI.instantiate_trainer(
-            self, callbacks=[self.check], profiler=None, sync_batchnorm=False, num_sanity_val_steps=0, **place | off
-        )
+        """One device, and nothing that writes. A GradientCheck among the callbacks gives the options."""
+        given = self.config.fit
+        alone = {"accelerator": given.trainer.accelerator, "strategy": "auto", "sync_batchnorm": False}
+        plain = {"logger": False, "profiler": None, "num_sanity_val_steps": 0, "max_time": None}
+        endless = {"max_steps": -1, "max_epochs": -1} if given.ckpt_path else {}  # it may be a finished run's
+        trainer: Any = super().instantiate_trainer(**kwargs | alone | plain | endless)
+        own = self.model.configure_callbacks()
+        callbacks = [*trainer.callbacks, *(own if isinstance(own, list | tuple) else [own])]
+        options = next((one for one in callbacks if isinstance(one, GradientCheck)), GradientCheck())
+        trainer.callbacks = [_CheckAndStop(options.config, loss_fn=options.loss_fn)]
+        self.model.configure_callbacks = list
+        return trainer
 
 
 def check(arguments: list[str]) -> GradientCheckResult:
-    config = fit_config.read([*arguments, "--launch.num_workers=1"]).config
-    cli = _Builder(config, config.launch.model_class, config.launch.data_class)
-    if config.ckpt_path:  # which may be that of a finished run
-        cli.trainer.fit_loop.max_epochs = cli.trainer.fit_loop.epoch_loop.max_steps = -1
-    with contextlib.suppress(_Checked):
-        cli.trainer.fit(
-            cli.model, datamodule=cli.datamodule, ckpt_path=config.ckpt_path, weights_only=config.weights_only
-        )
-    if cli.check.result is None:
-        return GradientCheckResult.unknown("the module", "the config's fit has no training batch")
-    return cli.check.result
+    job = fit_config.read([*arguments, "--launch.num_workers=1", "--launch.monitors=false"])
+    if job.launch["use_gpu"] is False:
+        job.config.trainer.accelerator = "cpu"
+    cli_class = type("Checking", (_Checking, job.script.cli_class or LightningCLI), {})
+    try:
+        dataclasses.replace(job.script, cli_class=cli_class).fit(job.config)
+    except GradientCheckError as stop:
+        result: GradientCheckResult = stop.result
+        return result
+    return GradientCheckResult.unknown("the module", "the config's fit has no training batch")

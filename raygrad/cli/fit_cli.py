@@ -30,8 +30,13 @@ class Script:
         """Builds nothing."""
         return self._start(_Reader, {"args": arguments, "run": False})
 
+    def build(self, config: Namespace, builder: "type[Builder]") -> Any:
+        """Builds the model and the Trainer, and fits them."""
+        return self._start(builder, {"args": config.clone(), "run": True})
+
     def fit(self, config: Namespace) -> None:
-        self._start(_Builder, {"args": config.clone(), "run": True})
+        """A worker's function, which has nothing to send back."""
+        self.build(config, Builder)
 
     def _start(self, half: type[LightningCLI], settings: dict[str, Any]) -> LightningCLI:
         bases = [half, *([self.cli_class] if self.cli_class not in (None, LightningCLI) else []), _Settled]
@@ -79,7 +84,7 @@ class _Reader(LightningCLI):
     before_instantiate_classes = after_instantiate_classes = instantiate_classes
 
 
-class _Builder(LightningCLI):
+class Builder(LightningCLI):
     """A subclass's hooks find the config as under the subcommand `fit`."""
 
     @staticmethod
@@ -87,7 +92,7 @@ class _Builder(LightningCLI):
         return {"fit": LightningCLI.subcommands()["fit"]}
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self._adds_monitors = args.pop("launch").monitors
+        self.launch = args.pop("launch")
         self.config = Namespace(subcommand="fit", fit=args)
 
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
@@ -103,7 +108,7 @@ class _Builder(LightningCLI):
         callbacks = _listed(built.callbacks)
         others = [*vars(self.config_init.fit).values(), *_listed(self.trainer_defaults.get("callbacks"))]
         for kind in (raygrad.GradientMonitor, raygrad.WeightMonitor, raygrad.OptimizerMigration):
-            if self._adds_monitors and not any(isinstance(callback, kind) for callback in callbacks + others):
+            if self.launch.monitors and not any(isinstance(callback, kind) for callback in callbacks + others):
                 callbacks.append(kind())
         accelerator = "cpu" if me is None or me.device_index is None else "cuda"
         return super().instantiate_trainer(
