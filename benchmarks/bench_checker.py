@@ -16,7 +16,7 @@ from torch.autograd import gradcheck
 from benchmarks.common import hardware, print_table, time_interleaved
 from raygrad import GradientCheckConfig, GradientChecker
 from tests.checking import layers as torch_layers
-from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, loss_on_a_batch
+from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, kinky, loss_on_a_batch
 
 STATUSES = ("passed", "undetermined", "failed")
 
@@ -99,22 +99,26 @@ def faults(arguments):
     print_table("Planted faults", ("fault", *STATUSES, "right place", "failed by gradcheck's fast mode"), rows)
 
 
+def coarse(factor):
+    return Apply(lambda x: CoarseInside.apply(x, factor))
+
+
 NARROW = {
-    "float32 only": (lambda by: OnlyIn(torch.float32, Apply(lambda x: CoarseInside.apply(x, by))), False),
-    "float32 inside": (lambda by: Apply(lambda x: CoarseInside.apply(x, by)), False),
-    "bf16 autocast": (lambda by: Apply(lambda x: x * by + (x - x * by).detach()), True),
+    "float32 only": lambda by: (Model(OnlyIn(torch.float32, coarse(by))), loss_on_a_batch()),
+    "float32 inside": lambda by: (Model(coarse(by)), loss_on_a_batch()),
+    "float32 only, in a ReLU CNN": lambda by: kinky(OnlyIn(torch.float32, coarse(by))),
+    "float32 inside, in a ReLU CNN": lambda by: kinky(coarse(by)),
 }
 
 
 def narrow(arguments):
     rows = []
-    for name, (middle, autocasts) in NARROW.items():
+    for name, build in NARROW.items():
         for factor in (1, 1.01):
             results = []
             for seed in range(arguments.seeds):
                 torch.manual_seed(seed)
-                loss = torch.autocast("cpu", enabled=autocasts)(loss_on_a_batch())
-                results.append(check(Model(middle(factor)), loss, seed))
+                results.append(check(*build(factor), seed))
             tolerances = torch.tensor([one.tolerance for one in results])
             rows.append((name, factor, *tally(results), tolerances.nanmedian().item()))
     print_table("Kernels that lack float64", ("kernel", "gradient times", *STATUSES, "median tolerance"), rows)
@@ -126,9 +130,11 @@ def distilgpt2(arguments):
     name = "distilbert/distilgpt2"
     model = AutoModelForCausalLM.from_pretrained(name).train()
     tokens = AutoTokenizer.from_pretrained(name)("A wrong gradient still trains, only worse.", return_tensors="pt")
-    start = time.perf_counter()
+    start = time.process_time()
     result = check(model, lambda model: model(**tokens, labels=tokens["input_ids"]).loss)
-    print(f"\ndistilgpt2, with dropout: {result.evaluations} passes, {time.perf_counter() - start:.0f} s\n{result}")
+    print(
+        f"\ndistilgpt2, with dropout: {result.evaluations} passes, {time.process_time() - start:.0f} s of CPU\n{result}"
+    )
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor
+from torch import GradScaler, Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -57,7 +57,7 @@ class ReductionWatch(Callback):
         if self._own:
             self._own.unhook()
             if getattr(trainer.strategy, "averages_in_grad", True):
-                self._conclude(trainer, self._own.compare(in_grad))
+                self._conclude(trainer, self._own.compare(in_grad, _scaler(trainer) is not None))
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
@@ -70,7 +70,7 @@ class ReductionWatch(Callback):
             for part in parts
             for piece, one in zip(part.pieces, part.gradients, strict=True)
         }
-        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scaler = _scaler(trainer)
         scale = scaler.get_scale() if scaler else 1
 
         def in_pieces(parameter: Tensor, mean: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -79,7 +79,7 @@ class ReductionWatch(Callback):
             piece, gradient = held[parameter]
             return gradient * scale, piece.of(mean)
 
-        self._conclude(trainer, self._own.compare(in_pieces, optimizer.exchange.wire_dtype))
+        self._conclude(trainer, self._own.compare(in_pieces, scaler is not None, optimizer.exchange.wire_dtype))
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -101,3 +101,7 @@ class ReductionWatch(Callback):
             report(trainer, result)
         elif self._report and self._attempts == _MOST_ATTEMPTS:
             self._give_up(trainer, f"in each of {_MOST_ATTEMPTS} steps some rank's own gradient was not finite")
+
+
+def _scaler(trainer: Trainer) -> GradScaler | None:
+    return getattr(trainer.precision_plugin, "scaler", None)

@@ -28,6 +28,7 @@ class Line:
     """`function(t)` is NaN where it is undefined.
 
     Attributes:
+        analytic_at: Gives the analytic slope at a distance, if that can be had.
         shortest: The least step that may be taken, and `longest` the greatest.
     """
 
@@ -41,6 +42,7 @@ class Line:
         longest: float,
     ) -> None:
         self._function, self._values, self._stencil = function, {0.0: at_zero}, stencil
+        self.analytic_at: Callable[[float], float] | None = None
         self.noise, self.shortest, self.longest = noise, shortest, longest
 
     def _at(self, t: float) -> float:
@@ -103,3 +105,14 @@ class Line:
         slopes = [self.slope(estimate.step * factor) for factor in (0.53, 0.71, 0.87, 1.29)]
         scatter = sum(abs(slope - estimate.slope) for slope in slopes) / len(slopes)
         return estimate._replace(uncertainty=max(scatter, estimate.uncertainty) if math.isfinite(scatter) else math.inf)
+
+    def with_kinks(self, estimate: Estimate, analytic: float) -> Estimate:
+        """A difference is the mean slope over its step. Amid many kinks that is not the slope at the step's middle,
+        and all steps above the noise may agree on it. The analytic slope's own mean shows by how much.
+        """
+        if self.analytic_at is None:
+            return estimate
+        sides = [self._stencil.side] if self._stencil.side else [-1, 1]
+        slopes = [self.analytic_at(side * part * estimate.step) for side in sides for part in (1 / 6, 3 / 6, 5 / 6)]
+        shift = abs(sum(slopes) / len(slopes) - analytic)
+        return estimate._replace(uncertainty=math.hypot(estimate.uncertainty, shift / 2))

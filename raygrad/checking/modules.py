@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -144,6 +145,7 @@ class _Examination:
             for name, gradient in trial.gradients().items()
         }
         survey = Survey(trial.loss, subjects, self._config, self._dice)
+        survey.gradients, survey.gradient_dtype = trial.gradients, trial.dtype
         for name, finding in survey.check(names).items():
             if finding.status != "passed" and survey.is_overwritten(name):
                 finding = Finding(name, "undetermined", reason="the forward pass overwrites it")
@@ -162,11 +164,12 @@ class _Examination:
         if findings is None:
             self._notes.append(f"The gradients in {dtype} were not compared, as it draws other random numbers.")
             return None
-        tolerance = max(findings[name].tolerance for name in self._names)
         if failed := {name: findings[name] for name in self._names if findings[name].status == "failed"}:
             self._findings |= failed
         else:
-            self._notes.append(f"The gradients in {dtype} agree with these, at a tolerance of {tolerance:.2g}.")
+            tolerances = [findings[name].tolerance for name in self._names]
+            within = f"median tolerance {statistics.median(tolerances):.2g}, loosest {max(tolerances):.2g}"
+            self._notes.append(f"The gradients in {dtype} agree with these ({within}).")
         return twins.last_wrong
 
     def _last_not_finite(self, boundaries: dict[str, Boundary]) -> str | None:
@@ -180,6 +183,7 @@ class _Examination:
         }
         survey = Survey(taps.loss, subjects, self._config, self._dice)
         survey.noise, survey.largest = whole.noise, max(survey.largest, whole.largest)
+        survey.gradients, survey.gradient_dtype = taps.gradients, whole.gradient_dtype
         if survey.check_together(list(subjects)):
             return None
         return next((key for key in reversed(subjects) if survey.check_alone(key).status == "failed"), None)

@@ -42,11 +42,16 @@ class OwnGradients:
             hook.remove()
 
     @torch.no_grad()
-    def compare(self, reduced: Reduced, wire_dtype: torch.dtype | None = None) -> GradientCheckResult | None:
-        """A collective, with the same result on all ranks. None if some rank's own gradient is not finite."""
+    def compare(
+        self, reduced: Reduced, is_scaled: bool, wire_dtype: torch.dtype | None = None
+    ) -> GradientCheckResult | None:
+        """A collective, with the same result on all ranks. None if some rank's own gradient is not finite.
+
+        If the loss `is_scaled`, the reduced gradient may also overflow on its way, which gives None too.
+        """
         figures = torch.stack([self._measure(name, one, reduced) for name, one in self._parameters.items()])
         dist.all_reduce(figures, dist.ReduceOp.MAX)
-        if not figures[:, 0].isfinite().all():
+        if not (figures if is_scaled else figures[:, 0]).isfinite().all():
             return None
         findings = []
         for (name, parameter), row in zip(self._parameters.items(), figures.tolist(), strict=True):

@@ -31,6 +31,7 @@ class Snapshot:
     def __init__(self, *roots: object, devices: Iterable[torch.device] = ()) -> None:
         self.tensors: dict[int, Tensor] = {}
         self._containers: list[tuple[Any, Any]] = []
+        self._scripted: list[tuple[nn.Module, str, Any]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         self._generators: list[_Accessors] = [
             (random.getstate, random.setstate),
@@ -65,6 +66,10 @@ class Snapshot:
             self._generators.append(accessors)
         elif isinstance(item, nn.Module):
             self.tensors |= {id(one): one for one in (*item.parameters(recurse=False), *item.buffers(recurse=False))}
+            if isinstance(item, torch.jit.ScriptModule):  # its attributes live in C++
+                named = (*item.named_parameters(recurse=False), *item.named_buffers(recurse=False))
+                self._scripted += [(item, name, one) for name, one in (*named, ("training", item.training))]
+                return item.children()
             return [vars(item)]
         elif _is_the_users(type(item)) and hasattr(item, "__dict__"):
             return [vars(item)]
@@ -87,6 +92,8 @@ class Snapshot:
                 if list(map(id, container)) != list(map(id, content)):
                     container.clear()
                     (container.update if isinstance(container, set) else container.extend)(content)
+        for module, name, one in self._scripted:
+            setattr(module, name, stand_ins.get(id(one), one) if stand_ins else one)
         for array, values in self._arrays:
             np.copyto(array, values)
         for (_, put), state in zip(self._generators, self._states, strict=True):

@@ -45,6 +45,7 @@ class Survey:
 
     Attributes:
         largest: The most that the loss changes when one tensor changes by its own scale, in a random direction.
+        gradients: Computes them all anew, if that can be done.
         gradient_dtype: That in which the gradients were computed, which limits the tolerance.
     """
 
@@ -55,6 +56,7 @@ class Survey:
         self.dtype = self.gradient_dtype = coarsest(one.values.dtype for one in subjects.values())
         self._eps = torch.finfo(self.dtype).eps
         self.at_zero = loss()
+        self.gradients: Callable[[], Mapping[str, Tensor]] | None = None
         changes = (one.size * one.scale for one in subjects.values())
         self.largest = max(filter(math.isfinite, changes), default=0.0)
 
@@ -138,7 +140,16 @@ class Survey:
             bounds = (self._config.step * unit,) * 2
         noise = self.noise
         with self.moving(directions) as loss:
-            yield Line(loss, self.at_zero, noise, self._config.stencil, *bounds), reach
+
+            def analytic_at(t: float) -> float:
+                if math.isnan(loss(t)) or self.gradients is None:
+                    return math.nan
+                gradients = self.gradients()
+                return sum(dot(real(gradients[name]), direction) for name, direction in directions.items())
+
+            line = Line(loss, self.at_zero, noise, self._config.stencil, *bounds)
+            line.analytic_at = analytic_at if self.gradients else None
+            yield line, reach
 
     @contextlib.contextmanager
     def moving(self, directions: Directions) -> Iterator[Callable[[float], float]]:

@@ -56,8 +56,12 @@ class Trial:
         for part in filter(is_spectral_norm, module.modules()):
             part.training = False  # its gradient takes the power iteration's vectors as constants
         self._state = Snapshot(module, devices=[one.device for one in stand_ins.values()])
-        tensors = self._state.tensors.values()
-        changing = [one for one in tensors if not one.requires_grad and not isinstance(one, nn.Parameter)]
+        # Frozen weights are many, and change only in a teacher that follows its student.
+        frozen = {
+            key: one for key, one in original.tensors.items() if isinstance(one, nn.Parameter) and not one.requires_grad
+        }
+        steady = {id(stand_ins[key]) for key, one in frozen.items() if (stand_ins[key] == one).all()}
+        changing = [one for key, one in self._state.tensors.items() if not one.requires_grad and key not in steady]
         self._values = [(one, one.clone()) for one in changing if one.layout == torch.strided]
         self.forget_detached()
 
@@ -71,7 +75,8 @@ class Trial:
     @property
     def dtype(self) -> torch.dtype:
         """The coarsest in which anything was computed."""
-        return coarsest([*self._precision.seen, *(one.dtype for one in self.parameters.values())])
+        own = (one.dtype for one in self.parameters.values())
+        return self._precision.dtype or coarsest([*self._precision.seen, *own])
 
     def forget_detached(self) -> None:
         self._precision.detached = [] if self._trusts_detach else None

@@ -87,6 +87,8 @@ def _settle(line: Line, step: float, analytic: float, yardstick: Yardstick) -> t
         estimate = line.search(step, suffices)
         if _refutes(estimate, analytic, yardstick, _CHANCE) and not suffices(estimate):
             estimate = line.with_scatter(estimate)
+            if _refutes(estimate, analytic, yardstick, _CHANCE):
+                estimate = line.with_kinks(estimate, analytic)
         if not _refutes(estimate, analytic, yardstick, _NO_CHANCE):
             return estimate, False
         error = abs(estimate.slope - analytic)

@@ -117,3 +117,12 @@ class Apply(nn.Module):
 
     def forward(self, x):
         return self.function(x)
+
+
+def kinky(middle):
+    """A deep ReLU network, with `middle` at "3", and its loss. Any step that float32 can resolve crosses kinks."""
+    blocks = [(nn.Conv2d(16 if n else 3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for n in range(4)]
+    layers = [*blocks[0], middle, *(layer for block in blocks[1:] for layer in block)]
+    images, labels = torch.randn(8, 3, 16, 16), torch.randint(10, (8,))
+    module = nn.Sequential(*layers, nn.MaxPool2d(2), nn.Flatten(), nn.Linear(1024, 10))
+    return module, lambda module: nn.functional.cross_entropy(module(images), labels)

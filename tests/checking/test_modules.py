@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raygrad import ConfigurationError, GradientCheckConfig, GradientChecker
 from tests.checking import layers
-from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, loss_on_a_batch
+from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, kinky, loss_on_a_batch
 
 MIDDLE = "blocks.1.middle"
 
@@ -143,6 +143,18 @@ def test_a_kernel_that_takes_only_float32_is_checked_there():
     assert (right.status, right.dtype, wrong.status, wrong.place) == ("passed", "float32", "failed", "1.inner")
     assert 1e-3 <= right.tolerance <= 0.05
     assert "unsupported dtype" in right.notes[0]
+
+
+def test_many_kinks_in_float32_are_no_failure():
+    assert check(*kinky(OnlyIn(torch.float32, nn.Identity())), ignore=["[5-9].*", "1?.*"]).failures == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer():
+    scripted = torch.jit.script(nn.BatchNorm1d(8))
+    weight = scripted.weight
+    assert check_between(nn.Sequential(scripted, nn.Dropout())).passed
+    assert (scripted.weight is weight, scripted.training, scripted.num_batches_tracked) == (True, True, 0)
 
 
 def test_a_kernel_that_is_coarser_inside_than_its_dtype():
