@@ -77,6 +77,15 @@ class _Reader(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
+        # raygrad's own callbacks check their arguments beyond the types, and are harmless to build.
+        builder = ArgumentParser()
+        builder.add_argument("--callback", type=L.Callback)
+        for callback in _listed(self.config.trainer.callbacks):
+            if isinstance(callback, Namespace) and callback.class_path.startswith("raygrad."):
+                try:
+                    builder.instantiate(Namespace(callback=callback))
+                except ValueError as error:
+                    parser.error(f"{callback.class_path}: {error}")
 
     def instantiate_classes(self) -> None:
         pass

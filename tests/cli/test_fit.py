@@ -28,6 +28,7 @@ launch:
   num_workers: 2
   storage_path: mes données
 """
+MISTYPED_SCHEDULE = "trainer: {callbacks: [{class_path: raygrad.OptimizerMigration, init_args: {schedule: {9: lino}}}]}"
 
 
 def read(content, folder, *overrides):
@@ -57,9 +58,10 @@ def test_a_config_reads_the_same_however_it_was_saved_or_typed(tmp_path):
         (CLEAN + "  max_failure: 1\n", [], r"(?s)ma config é\.yaml.*max_failure"),
         (CLEAN.replace("0.0003", "fast"), [], r"(?s)ma config é\.yaml.*lr"),
         (CLEAN, ["--trainer.max_steps=many"], r"(?s)the command line.*max_steps"),
+        (CLEAN + MISTYPED_SCHEDULE, [], r"(?s)ma config é\.yaml.*lino"),
         ("model: [", [], r"ma config é\.yaml cannot be read"),
     ],
-    ids=["key", "type", "override", "syntax"],
+    ids=["key", "type", "override", "schedule", "syntax"],
 )
 def test_a_mistake_is_named_with_its_file(content, overrides, words, tmp_path):
     with pytest.raises(raygrad.ConfigurationError, match=words):
