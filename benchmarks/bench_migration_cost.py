@@ -59,26 +59,42 @@ def peak_bytes(function):
     return result, changes.cumsum(0).max().item()
 
 
-def restart(model, optimizer):
+def restart(model, optimizer, folder):
     """Save, start Python, import torch and Lightning, build the model and load: no cluster, data or warm-up."""
-    with tempfile.TemporaryDirectory() as folder:
-        torch.save((model.state_dict(), optimizer.state_dict()), file := Path(folder, "run.pt"))
-        subprocess.run([sys.executable, "-m", __spec__.name, "--load", file], check=True)
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if ranks > 1:
+        optimizer.consolidate_state_dict()
+    if rank == 0:
+        torch.save((model.state_dict(), optimizer.state_dict()), Path(folder, "run.pt"))
+    if ranks > 1:
+        dist.barrier()
+    command = ["--load", folder, "--rank", str(rank), "--ranks", str(ranks)]
+    subprocess.run([sys.executable, "-m", __spec__.name, *command], check=True)
 
 
-def load(file):
+def load(folder, rank, ranks):
     import lightning  # noqa: F401
 
-    model = GPT2().to(DEVICE)
-    weights, state = torch.load(file)
+    if ranks > 1:
+        torch.set_num_threads(1)
+        dist.init_process_group("gloo", f"file://{folder}/restarted", rank=rank, world_size=ranks)
+    weights, state = torch.load(Path(folder, "run.pt"))
+    model = GPT2().to(DEVICE, weights["head.weight"].dtype)
     model.load_state_dict(weights)
-    torch.optim.AdamW(model.parameters()).load_state_dict(state)
+    (raygrad.DistributedAdamW if ranks > 1 else torch.optim.AdamW)(model.parameters()).load_state_dict(state)
+    if ranks > 1:
+        dist.barrier()
     os._exit(0)  # a restarted run would go on, and not tear down
 
 
-def measure(pairs, sharded):
+def masters(optimizer):
+    return [piece.master for piece in getattr(optimizer, "pieces", ()) if piece.master is not None]
+
+
+def measure(pairs, dtype, folder):
     torch.manual_seed(0)
-    model, tokens, optimizers, rows = GPT2().to(DEVICE), torch.randint(50257, (1, TOKENS), device=DEVICE), {}, []
+    model, tokens = GPT2().to(DEVICE, getattr(torch, dtype)), torch.randint(50257, (1, TOKENS), device=DEVICE)
+    sharded, optimizers, rows = dist.is_initialized(), {}, []
 
     def step(optimizer):
         optimizer.zero_grad()
@@ -90,7 +106,7 @@ def measure(pairs, sharded):
         optimizer = adapter.optimizer_class(model.parameters(), lr=1e-5, fused=True, **adapter.defaults)
         step(optimizers.setdefault(source, shard_in_place(optimizer) if sharded else optimizer))
     one_step = min(seconds(lambda: step(optimizers["adamw"])) for _ in range(2))
-    restarting = float("nan") if sharded else seconds(lambda: restart(model, optimizers["adamw"]))
+    restarting = seconds(lambda: restart(model, optimizers["adamw"], folder))
     for pair in pairs:
         source, target = pair.split(":")
 
@@ -100,6 +116,8 @@ def measure(pairs, sharded):
         pause = statistics.median(seconds(switch) for _ in range(3))
         new, peak = peak_bytes(switch)
         state = sum(value.nbytes for entry in new.state.values() for value in entry.values())
+        shared = {master.data_ptr() for master in masters(optimizers[source])}
+        state += sum(master.nbytes for master in masters(new) if master.data_ptr() not in shared)
         del new
         rows.append(
             [f"{source} to {target}", pause, pause / one_step, restarting / pause, state / 1e6, (peak - state) / 1e6]
@@ -112,10 +130,10 @@ def measure(pairs, sharded):
         )
 
 
-def on_rank(rank, ranks, folder, pairs):
+def on_rank(rank, ranks, folder, pairs, dtype):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    measure(pairs, sharded=True)
+    measure(pairs, dtype, folder)
     dist.destroy_process_group()
 
 
@@ -123,15 +141,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pairs", nargs="*", default=PAIRS)
     parser.add_argument("--ranks", type=int, default=1, help="above 1, the optimizers are sharded over gloo")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"], help="of the weights")
+    parser.add_argument("--rank", type=int, help=argparse.SUPPRESS)
     parser.add_argument("--load", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.load:
-        load(arguments.load)
-    elif arguments.ranks == 1:
-        measure(arguments.pairs, sharded=False)
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            torch.multiprocessing.spawn(on_rank, (arguments.ranks, folder, arguments.pairs), arguments.ranks)
+        load(arguments.load, arguments.rank, arguments.ranks)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.ranks == 1:
+            measure(arguments.pairs, arguments.dtype, folder)
+        else:
+            settings = (arguments.ranks, folder, arguments.pairs, arguments.dtype)
+            torch.multiprocessing.spawn(on_rank, settings, arguments.ranks)
 
 
 if __name__ == "__main__":

@@ -118,15 +118,18 @@ class Logits(nn.Module):
 
 
 def distilgpt2():
-    """Fine-tuning distilgpt2 (downloaded) on Python's library, in mixed precision, with the token embedding frozen."""
+    """Fine-tuning the last two blocks of distilgpt2 (downloaded) on Python's library, in mixed precision."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     name = "distilbert/distilgpt2"
     tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(library_text(), verbose=False).input_ids)
+    vocabulary, tokens = tokens.unique(return_inverse=True)  # the other tokens' logits would cost most of a step
 
     def model():
-        pretrained = AutoModelForCausalLM.from_pretrained(name).eval()
-        pretrained.get_input_embeddings().requires_grad_(False)
+        pretrained = AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
+        embedding = pretrained.get_input_embeddings()
+        embedding.weight.data = embedding.weight[vocabulary]
+        pretrained.transformer.h[-2:].requires_grad_(True)
         return Logits(pretrained)
 
     task = text_task(tokens, model, 32, 2, 16, 40, {"adamw": 5e-5, "lion": 1e-5, "sgd": 1e-3})
