@@ -128,7 +128,9 @@ class Run:
         if path := flights.find(self.folder, self._manifest, alert.step):
             frame: pd.DataFrame = flights.read(path).to_pandas()
             return frame.sort_values("step", kind="stable", ignore_index=True)
-        raise NotRecordedError(f"There is no flight record for step {alert.step}: an attempt keeps its first 100.")
+        raise NotRecordedError(
+            f"There is no flight record for step {alert.step}. An attempt keeps 100, and none for a repeated alert."
+        )
 
     def migrations(self) -> list[MigrationReport]:
         return migrations.read_all(self.folder, self._manifest)

@@ -21,6 +21,7 @@ DETAILED_STEPS = 1000
 WINDOW = 100
 FLIGHT_STEPS = 100
 _MOST_FLIGHT_RECORDS = 100
+_REPEAT_STEPS = 10
 _CLIP_EPSILON = 1e-6  # torch's, in clip_grad_norm_
 
 
@@ -61,6 +62,7 @@ class History:
         self._window: list[tuple[int, Floats, Floats | None, Floats | None]] = []
         self._flight: deque[tuple[int, Floats]] = deque(maxlen=FLIGHT_STEPS)
         self._incidents: dict[int, list[tuple[int, Floats]]] = {}
+        self._last_alerts: dict[tuple[str, int | None], int] = {}
         self._flight_steps: set[int] = set()
 
     def add(self, figures: StepFigures, reading: Reading, weights: Floats | None, row: dict[str, float]) -> None:
@@ -84,7 +86,10 @@ class History:
     def add_alert(self, alert: Alert) -> None:
         row = alert.to_dict() | {"sample_ids": None if alert.sample_ids is None else json.dumps(alert.sample_ids)}
         self._writers["alerts"].append({name: [value] for name, value in row.items()})
-        if self._flight and len(self._flight_steps) < _MOST_FLIGHT_RECORDS:
+        # SpikeGuard reports each step of a lasting fault, which would use up the records.
+        is_repeat = alert.step - self._last_alerts.get((alert.kind, alert.rank), -np.inf) <= _REPEAT_STEPS
+        self._last_alerts[alert.kind, alert.rank] = alert.step
+        if self._flight and not is_repeat and len(self._flight_steps) < _MOST_FLIGHT_RECORDS:
             self._flight_steps.add(alert.step)  # the alerts of one step share a record
             self._incidents[alert.step] = list(self._flight)
 

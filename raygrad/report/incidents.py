@@ -69,7 +69,9 @@ class Incident:
     @property
     def response(self) -> str:
         """As in "SpikeGuard skipped the step and rolled back"; empty if it did nothing."""
-        done = [ACTIONS[kind] for kind in self.actions]
+        skips = sum(alert.kind == "skipped" for alert in self.alerts)
+        phrases = ACTIONS | ({"skipped": f"skipped {skips:,} steps"} if skips > 1 else {})
+        done = [phrases[kind] for kind in self.actions]
         dropped = next((alert.rank for alert in self.alerts if alert.kind == "rank_dropped"), self.first.rank)
         if dropped is None or dropped != self.first.rank:
             done = [text.replace("that rank", "a rank" if dropped is None else f"rank {dropped}") for text in done]

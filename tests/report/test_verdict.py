@@ -50,7 +50,7 @@ def every(first, end, fault):
         ({20: SKIP, 21: ROLLBACK}, "recovered", f"{NAN} SpikeGuard skipped the step and rolled back."),
         ({20: {"nan": 1}, 21: ROLLBACK}, "recovered", f"{NAN} SpikeGuard rolled back."),
         ({8: ROLLBACK, 39: STOP}, "failed", "High loss at step 8. SpikeGuard rolled back and stopped the run."),
-        (every(20, 39, SKIP) | {39: STOP}, "failed", f"{NAN} SpikeGuard skipped the step and stopped the run."),
+        (every(20, 39, SKIP) | {39: STOP}, "failed", f"{NAN} SpikeGuard skipped 19 steps and stopped the run."),
         # What the guard did about one fault does not excuse another.
         ({20: SKIP, 35: {"spike": 0}}, "warning", "Exploding gradient on rank 0 at step 35."),
         ({20: {"spike": 2}, 22: SKIP}, "warning", "Exploding gradient on rank 2 at step 20."),
@@ -60,6 +60,12 @@ def test_the_verdict_says_what_where_when_and_what_the_guard_did(faults, level, 
     verdict = written(tmp_path, faults=faults).status().verdict
     assert (verdict.level, verdict.headline) == (level, headline)
     assert verdict.details[:1] == ([verdict.alert.message] if faults else [])
+
+
+def test_a_lasting_fault_leaves_flight_records_for_later_ones(tmp_path):
+    run = written(tmp_path, 150, every(10, 120, DROP) | {140: {"spike": 2}})
+    assert run.flight_record(run.alerts()[-1])["step"].max() == 140
+    assert len(tables.parts(tmp_path, "incidents")) == 2
 
 
 def test_a_scalers_overflow_is_healthy(tmp_path):

@@ -50,7 +50,8 @@ function drawCurve(element, chart, log, range) {
   }));
   const visible = chart.lines.flatMap((one) => one.y.filter((y, at) => range[0] <= one.x[at] && one.x[at] <= range[1] && (y > 0 || !log)));
   const [low, high] = [0, 1].map((end) => (log ? Math.log10 : Number)(quantile(visible, end)));
-  const fitted = high > low && { range: [low - 0.05 * (high - low), high + 0.09 * (high - low)] };
+  const spread = high - low || 10 * Math.abs(high) || 1; // a constant, as a rate often is, has none
+  const fitted = visible.length && { range: [low - 0.05 * spread, high + 0.09 * spread] };
   return draw(element, [...traces, markTrace(marks)], {
     showlegend: traces.length > 1,
     xaxis: { range },
