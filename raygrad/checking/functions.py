@@ -64,7 +64,7 @@ class Function:
 
     def call(self, function: Callable[..., Any], values: Sequence[Tensor]) -> Any:
         """On copies, which it may change. What was given as an array is passed as one."""
-        copies = {name: one.clone() for name, one in zip(self.point, values, strict=True)}
+        copies: dict[str, Any] = {name: one.clone() for name, one in zip(self.point, values, strict=True)}
         copies |= {
             name: one.detach().numpy() for name, one in copies.items() if isinstance(self._arguments[name], np.ndarray)
         }
@@ -170,6 +170,8 @@ class _Point:
         survey = Survey(loss, subjects, self._config, self._dice)
         survey.gradient_dtype = coarsest([gradient_dtype, survey.dtype])
         survey.largest = max(survey.largest, self._change_nearby(survey))
+        if survey.gradient_dtype == torch.float64:
+            survey.floor = 1e-7  # an element is cheap to resolve, even that far below the largest
         findings = [finding for name in subjects for finding in self._check_input(survey, name)]
         return GradientCheckResult(tuple(findings), name_of(survey.dtype))
 

@@ -71,7 +71,7 @@ class Snapshot:
                 self._scripted += [(item, name, one) for name, one in (*named, ("training", item.training))]
                 return item.children()
             return [vars(item)]
-        elif _is_the_users(type(item)) and hasattr(item, "__dict__"):
+        elif _is_the_users(item.__class__) and hasattr(item, "__dict__"):
             return [vars(item)]
         return ()
 

@@ -45,6 +45,7 @@ class Survey:
 
     Attributes:
         largest: The most that the loss changes when one tensor changes by its own scale, in a random direction.
+        floor: The part of that below which a gradient counts as zero. By default the dtype sets it.
         gradients: Computes them all anew, if that can be done.
         gradient_dtype: That in which the gradients were computed, which limits the tolerance.
     """
@@ -56,6 +57,7 @@ class Survey:
         self.dtype = self.gradient_dtype = coarsest(one.values.dtype for one in subjects.values())
         self._eps = torch.finfo(self.dtype).eps
         self.at_zero = loss()
+        self.floor: float | None = None
         self.gradients: Callable[[], Mapping[str, Tensor]] | None = None
         changes = (one.size * one.scale for one in subjects.values())
         self.largest = max(filter(math.isfinite, changes), default=0.0)
@@ -113,7 +115,7 @@ class Survey:
     def yardstick(self, name: str, size: float | None = None) -> Yardstick:
         subject = self.subjects[name]
         size = subject.size if size is None else size
-        return Yardstick.of(size, self.largest / subject.scale, self.gradient_dtype, self._config)
+        return Yardstick.of(size, self.largest / subject.scale, self.gradient_dtype, self._config, self.floor)
 
     def _direction(self, name: str, number: int) -> Tensor:
         """First the gradient's own, along which a wrong factor shows best; then random ones."""

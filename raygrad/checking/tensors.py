@@ -36,8 +36,11 @@ def rms(tensor: Tensor) -> float:
     return (size if math.isfinite(size) else norm(tensor.nan_to_num(0, 0, 0))) / math.sqrt(tensor.numel())
 
 
-def dot(first: Tensor, second: Tensor) -> float:
-    return torch.dot(first.double().flatten(), second.double().flatten()).item()
+def dot(gradient: Tensor, direction: Tensor) -> float:
+    """An element that does not move counts for nothing, even if its gradient is not finite."""
+    gradient, direction = gradient.double().flatten(), direction.double().flatten()
+    product = torch.dot(gradient, direction).item()
+    return product if math.isfinite(product) else torch.dot(gradient.where(direction != 0, 0), direction).item()
 
 
 def tensors_of(nest: Any, where: Callable[[Tensor], bool]) -> list[Tensor]:

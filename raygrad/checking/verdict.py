@@ -26,10 +26,12 @@ class Yardstick:
     absolute: float
 
     @classmethod
-    def of(cls, size: float, largest: float, dtype: torch.dtype, config: GradientCheckConfig) -> "Yardstick":
+    def of(
+        cls, size: float, largest: float, dtype: torch.dtype, config: GradientCheckConfig, floor: float | None = None
+    ) -> "Yardstick":
         """A gradient far below the `largest` may be zero but for rounding, so it is measured against a part of that."""
         if config.absolute_tolerance is None:
-            size = max(size, largest * torch.finfo(dtype).eps ** 0.25)
+            size = max(size, largest * (floor or torch.finfo(dtype).eps ** 0.25))
         given = config.relative_tolerance
         relative, loosest = (_TIGHTEST[dtype], LOOSEST) if given is None else (given, given)
         return cls(size, relative, loosest, config.absolute_tolerance or 0.0)

@@ -101,6 +101,12 @@ def test_a_kink_or_a_ripple_close_by_is_no_failure():
     assert CHECKER.check_scalar_function(lambda x: (1e6 * x).sin(), 1.0).passed
 
 
+def test_only_the_wrong_element_is_named_however_small_or_spoilt():
+    for wrong in (2e-3, math.nan):
+        result = CHECKER.check_scalar_function(lambda x: 1e6 * x[0] + 1e-3 * x[1], [1.0, 1.0], [1e6, wrong])
+        assert result.failures == ["input[1]"]
+
+
 def test_further_points_find_what_one_hides():
     arguments = (lambda x: x**3, 1.0, lambda x: 3 * x)
     assert [checker(points=points).check_scalar_function(*arguments).status for points in (1, 2)] == [
@@ -123,7 +129,7 @@ def test_the_wrong_element_of_a_large_input_is_found_in_few_calls():
     assert CHECKER.check_scalar_function(lambda x: x.sin().sum(), point, gradient).passed
     gradient[17, 42] += 0.1
     result = CHECKER.check_scalar_function(lambda x: x.sin().sum(), point, gradient)
-    assert result.failures == ["input[17, 42]", "input"] or result.failures == ["input", "input[17, 42]"]
+    assert sorted(result.failures) == ["input", "input[17, 42]"]
     assert result.evaluations < 500
 
 
