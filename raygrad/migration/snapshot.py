@@ -30,7 +30,7 @@ class Snapshot:
         known = set(stepped)
         if not any(map(is_dtensor, stepped)):  # an EMA teacher, say, changes with no optimizer
             self._weights += [(each, _Saved(each)) for each in model.parameters() if each not in known]
-        self._states = [_save_state(optimizer) for optimizer in optimizers]
+        self._states = [_save_state(_holder_of_state(optimizer)) for optimizer in optimizers]
         self._names: dict[torch.Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         for number, optimizer in enumerate(optimizers):
             places = enumerate(parameters_of(optimizer))
@@ -48,17 +48,22 @@ class Snapshot:
                 saved.replace(weights[name])
 
     @torch.no_grad()
-    def restore(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """Each of `optimizers` must be of the kind that it was when the snapshot was taken."""
+    def restore_model(self) -> None:
+        """The weights and buffers alone."""
         for parameter, saved in self._weights:
             saved.copy_into(parameter)
         for layer, name, saved in self._buffers.values():
             buffer = getattr(layer, name)
-            if buffer is not None and buffer.shape == saved.shape:
+            if buffer is not None and buffer.shape == saved.shape and _is_writable(buffer):
                 saved.copy_into(buffer)
             else:
                 setattr(layer, name, saved.rebuilt())
-        for optimizer, state in zip(optimizers, self._states, strict=True):
+
+    @torch.no_grad()
+    def restore(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Each of `optimizers` must be of the kind that it was when the snapshot was taken."""
+        self.restore_model()
+        for optimizer, state in zip(map(_holder_of_state, optimizers), self._states, strict=True):
             if isinstance(optimizer, ShardedOptimizer):
                 optimizer.load_local_state_dict(state | {"param_groups": pack_groups(optimizer.param_groups)})
                 continue
@@ -106,6 +111,18 @@ class _Saved:
 
 def _local(tensor: Any) -> torch.Tensor:
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def _is_writable(buffer: torch.Tensor) -> bool:
+    """Not if it is expanded, or was made during a validation."""
+    is_expanded = buffer.layout == torch.strided and 0 in buffer.stride()
+    return not (is_expanded or buffer.is_inference())
+
+
+def _holder_of_state(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """ZeroRedundancyOptimizer keeps this rank's state in another optimizer."""
+    inner = getattr(optimizer, "optim", None)
+    return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
 
 
 def _save_state(optimizer: torch.optim.Optimizer) -> dict[Any, Any]:
