@@ -41,6 +41,7 @@ class Position:
         trainer, loops = self._trainer, self._loops
         mid_epoch = not (at_end and loops.epoch_is_over)
         mine: dict[str, Any] = {"random": self._capture(), "pass": self._pass, "drawn": loops.drawn}
+        mine["seed"] = torch.initial_seed()
         if mid_epoch and all(hasattr(loader, "load_state_dict") for loader in loops.loaders):
             mine["loaders"] = [loader.state_dict() for loader in loops.loaders]
         if mid_epoch:
@@ -66,6 +67,10 @@ class Position:
         trainer, before = self._trainer, len(saved["ranks"])
         content = io.BytesIO(saved["ranks"][trainer.global_rank % before].cpu().numpy().tobytes())
         self._saved, self._mine = saved, torch.load(content, "cpu", weights_only=self._weights_only)
+        if trainer.global_rank >= before and torch.initial_seed() != self._mine["seed"]:
+            # An added rank copies another's generators only where the ranks are seeded alike.
+            own = random_state.capture(trainer.strategy.root_device, ())
+            self._mine |= {"random": own, "pass": dict.fromkeys(self._mine["pass"], own)}
         self._weights = checkpoint["state_dict"]
         self._loops.start_afresh_at(saved["epoch"])
         if before != trainer.world_size:

@@ -146,6 +146,7 @@ class _Supervisor:
                     survey, next_look = Survey.take(self.needs), time.monotonic() + _GROWING_SECONDS
                     self.demand.show(survey, min(missing, survey.ceiling - size))
                     if growing := survey.room > 0:
+                        self.job.console.end_line()
                         logger.info("There is room for more workers: saving a checkpoint, to go on with them.")
         finally:
             group.abort()

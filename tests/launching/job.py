@@ -28,6 +28,10 @@ class Model(L.LightningModule):
         self.register_buffer("cooling", torch.ones(()))
         self.at_batch, self.seen = at_batch, []
 
+    def on_fit_start(self):
+        for seed in torch.manual_seed, random.seed, np.random.seed:  # no earlier: DDP's setup seeds the ranks alike
+            seed(self.global_rank)
+
     def on_train_epoch_start(self):
         self.cooling *= 0.9  # in the checkpoint
         self.gain = 1 + self.current_epoch  # not in it
@@ -54,7 +58,6 @@ class Model(L.LightningModule):
 def fit(at_batch=None, loader=lambda: DataLoader(Noisy(), 4, shuffle=True), schedule=None, **options):
     L.seed_everything(0, workers=True, verbose=False)
     model = Model(at_batch)
-    torch.manual_seed(torch.distributed.get_rank() if torch.distributed.is_initialized() else 0)
     defaults = {
         "strategy": raygrad.ShardedStrategy(),
         "callbacks": [raygrad.GradientMonitor(), raygrad.OptimizerMigration(schedule)],

@@ -187,6 +187,16 @@ def test_with_fewer_ranks_each_sample_is_still_seen_once(ranks, tmp_path):
     assert "global batch has changed: 1 ranks go on from 2" in said
 
 
+def next_draw(**options):
+    job.fit(**options)
+    return torch.rand(()).item()
+
+
+def test_an_added_rank_with_a_seed_of_its_own_copies_no_others_dropout(ranks, tmp_path):
+    ranks(1).run(inside, tmp_path, max_steps=3)
+    assert len(set(ranks(2).run(inside, tmp_path, next_draw, {"id": "later"}, max_steps=5))) == 2
+
+
 def skipping(**options):
     with toy.said() as messages, pytest.MonkeyPatch.context() as patch:
         patch.setattr(position, "_REPLAYING_SECONDS", 0)
