@@ -103,7 +103,8 @@ def measure(pairs, dtype, folder):
 
     for source in dict.fromkeys(("adamw", *(pair.split(":")[0] for pair in pairs))):
         adapter = adapter_named(source)
-        optimizer = adapter.optimizer_class(model.parameters(), lr=1e-5, fused=True, **adapter.defaults)
+        fused = {"fused": True} if "fused" in adapter.arguments() else {}
+        optimizer = adapter.optimizer_class(model.parameters(), lr=1e-5, **fused, **adapter.defaults)
         step(optimizers.setdefault(source, shard_in_place(optimizer) if sharded else optimizer))
     one_step = min(seconds(lambda: step(optimizers["adamw"])) for _ in range(2))
     restarting = seconds(lambda: restart(model, optimizers["adamw"], folder))

@@ -50,12 +50,14 @@ class Readings:
         by_rank = self._voters.gather([_mean(step) for step in self._steps])
         return [loss for step in zip(*by_rank, strict=True) if (loss := _mean(step)) is not None]
 
-    def last_step(self) -> tuple[float | None, float | None]:
-        """A collective: the loss and the norm. A scaler's overflow is routine, and gives no norm."""
-        own = (_mean(self._steps[-1]), 0.0 if self._squares is None else float(self._squares))
-        losses, squares = zip(*self._voters.gather(own), strict=True)
+    def last_step(self, skipped: bool) -> tuple[float | None, float | None, bool]:
+        """A collective: the loss, the norm, and whether all ranks skipped. A scaler's overflow gives no norm."""
+        own = (_mean(self._steps[-1]), 0.0 if self._squares is None else float(self._squares), skipped)
+        losses, squares, skips = zip(*self._voters.gather(own), strict=True)
         norm = math.sqrt(sum(squares))
-        return _mean(losses), None if math.isinf(norm) else norm
+        # Beside a finite gradient, a rank whose loss is not finite has been left out by a guard.
+        counted = [loss for loss in losses if loss is not None and math.isfinite(loss) and math.isfinite(norm)]
+        return _mean(counted or losses), None if math.isinf(norm) else norm, all(skips)
 
 
 def _mean(values: Any) -> float | None:

@@ -127,7 +127,8 @@ class Runner:
         trial = self.trial
         assert trial is not None
         trial.steps_left -= 1
-        if reason := trial.band.judge(*self.readings.last_step()):
+        skipped = self.gradients.were_skipped(trial.report.optimizer)
+        if reason := trial.band.judge(*self.readings.last_step(skipped)):
             self.trial = None
             self._go_back(trial, reason)
         elif trial.steps_left <= 0 and not trial.band.strikes:

@@ -35,20 +35,21 @@ class Band:
         self._norm_limit: float | None = None
         self.strikes = 0
 
-    def judge(self, loss: float | None, norm: float | None) -> str | None:
-        """Why the migration has failed, if it has."""
+    def judge(self, loss: float | None, norm: float | None, skipped: bool = False) -> str | None:
+        """Why the migration has failed, if it has. A step that was `skipped` has done no harm, whatever it saw."""
         for name, value in (("loss", loss), ("gradient norm", norm)):
             if value is not None and not math.isfinite(value):
-                return f"the {name} is {value}"
-        for name, value, limit in [*self._loss_tests(loss), *self._norm_tests(norm)]:
+                self.strikes += 1
+                return f"the {name} is {value}" if self.strikes >= PATIENCE or not skipped else None
+        for name, value, limit in [*self._loss_tests(loss), *self._norm_tests(norm, skipped)]:
             if value > limit:
                 self.strikes += 1
                 return f"the {name} is {value:.4g}, above its band's {limit:.4g}" if self.strikes >= PATIENCE else None
         self.strikes = 0
         return None
 
-    def _norm_tests(self, norm: float | None) -> list[tuple[str, float, float]]:
-        if not norm:
+    def _norm_tests(self, norm: float | None, skipped: bool) -> list[tuple[str, float, float]]:
+        if not norm or (skipped and not self._norm_limit):
             return []
         self._norm_limit = self._norm_limit or NORM_FACTOR * norm
         return [("gradient norm", norm, self._norm_limit)]

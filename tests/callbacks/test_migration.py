@@ -5,7 +5,6 @@ import gc
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import lightning as L
 import pytest
@@ -290,6 +289,22 @@ def test_a_sound_migration_passes_its_probation(tmp_path):
     assert_same(toy.weights_of(module.net), by_hand({8: "lion", 10: "sgd"}, 20))
 
 
+def guarded_on_probation(root, sharded):
+    class Spoilt(Module):
+        def training_step(self, _, batch_idx):
+            is_bad = self.global_step in (10, 14, 15) or (self.global_step, self.global_rank) == (12, 1)
+            return super().training_step(_, batch_idx) * (float("nan") if is_bad else 1)
+
+    callback = OptimizerMigration({8: "lion"}, probation=20)
+    fit(root, Spoilt(), callback, raygrad.SpikeGuard(), steps=17, sharded=sharded)
+    return [(each.status, each.step) for each in callback.reports]
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_bad_batch_that_the_guard_keeps_out_fails_a_probation_only_twice_in_a_row(ranks, tmp_path, sharded):
+    assert ranks(2).run(guarded_on_probation, tmp_path, sharded) == [[("committed", 8), ("rolled back", 16)]] * 2
+
+
 class Overflowing(Module):
     def training_step(self, _, batch_idx):
         return super().training_step(_, batch_idx) * (float("inf") if self.global_step in (3, 6) else 1)
@@ -305,34 +320,20 @@ def test_the_scaler_carries_over_and_a_stateless_source_waits_for_a_finite_gradi
     assert scaler.get_scale() == 32 and report.lr_after[0] < 0.05
 
 
-class Skipping(Module):
-    """Skips a step whose gradient is three times too large, in the ways that a guard may."""
-
+class Spiking(Module):
     def training_step(self, _, batch_idx):
-        return super().training_step(_, batch_idx) * (self.size if self.global_step == 3 else 1)
-
-    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
-        if self.global_step != 3:
-            optimizer.step(closure)
-        elif self.arguments["fused"]:
-            optimizer.optimizer.found_inf = torch.ones(())
-            optimizer.step(closure)
-            del optimizer.optimizer.found_inf
-        else:
-            with mock.patch.object(optimizer.optimizer, "step", lambda closure: closure()):
-                optimizer.step(closure)
+        return super().training_step(_, batch_idx) * (self.size if self.global_step == 29 else 1)
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize("momentum", [0.0, 0.9])
-def test_the_gradient_of_a_skipped_step_has_no_part_in_the_migration(tmp_path, momentum, fused):
+def test_a_spike_that_the_guard_skips_has_no_part_in_the_migration(tmp_path, fused):
     outcomes = []
-    for size in (1, 3):
-        module, callback = Skipping("sgd", None, momentum=momentum, fused=fused), OptimizerMigration({4: "adamw"})
+    for size in (1e3, 1e6):
+        module, callback = Spiking("sgd", None, momentum=0, fused=fused), OptimizerMigration({30: "adamw"})
         module.size = size
-        fit(tmp_path, module, callback, steps=6)
+        fit(tmp_path, module, callback, raygrad.SpikeGuard(), steps=32)
         outcomes.append((callback.reports[0].lr_after, toy.weights_of(module)))
-        assert callback.reports[0].watched_steps == (0 if momentum else 1)
+        assert callback.reports[0].watched_steps == 1
     assert_same(*outcomes)
 
 

@@ -14,7 +14,7 @@ from raygrad.migration.probation import Band
 from raygrad.migration.snapshot import Snapshot
 from raygrad.migration.voting import Voters
 from raygrad.optim.handover import shard_in_place
-from tests.migration.toys import assert_same, frozen
+from tests.migration.toys import Net, assert_same, frozen, train
 
 
 def verdict(seed, shift=lambda step: 0.0, norm=lambda step: 1.0):
@@ -61,6 +61,34 @@ def test_a_snapshot_restores_weights_buffers_and_state_again_and_again_but_not_t
         snapshot.restore([optimizer])
         assert_same((model.state_dict(), optimizer.state_dict()["state"]), before)
         assert optimizer.param_groups[0]["lr"] == rate
+
+
+def test_buffers_that_cannot_be_written_are_replaced_and_the_model_can_go_back_alone():
+    model = torch.nn.Linear(3, 4)
+    model.register_buffer("expanded", torch.ones(1).expand(4))
+    model.register_buffer("cache", torch.ones(4))
+    snapshot, before = Snapshot(model, [torch.optim.SGD(model.parameters())]), frozen(model)
+    model.expanded, model.weight.data = torch.zeros(1).expand(4), torch.zeros(4, 3)
+    with torch.inference_mode():
+        model.cache = torch.zeros(4)
+    snapshot.restore_model()
+    assert_same(model.state_dict(), before)
+
+
+def restored_under_zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = Net()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    train(model, optimizer, [0])
+    snapshot, before = Snapshot(model, [optimizer]), frozen(optimizer.optim)
+    train(model, optimizer, [1])
+    snapshot.restore([optimizer])
+    assert_same(frozen(optimizer.optim), before)
+
+
+def test_a_snapshot_restores_torchs_own_sharded_optimizer(ranks):
+    ranks(2).run(restored_under_zero)
 
 
 def rounds_of_a_mailbox():
