@@ -29,7 +29,8 @@ const approaches = new IntersectionObserver((entries) => {
   near.forEach(paint);
 }, { rootMargin: "400px" });
 const resizes = new ResizeObserver((entries) => {
-  refresh(...entries.map(({ target }) => target).filter((element) => element.layout?.width !== element.clientWidth));
+  const misfits = ({ layout, clientWidth, clientHeight }) => layout?.width !== clientWidth || layout.height !== clientHeight;
+  refresh(...entries.map(({ target }) => target).filter(misfits));
 });
 
 function place(element, painter, listeners = {}) {
