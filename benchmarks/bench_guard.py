@@ -76,12 +76,14 @@ class SixSigma(L.Callback):
             self.norms.append(norm)
 
 
+CLIPPING = {"gradient_clip_val": 1.0}  # as the demo trains, and as ZClip does by itself
 METHODS = {
     "no guard": dict,
-    "clipping at 1.0": lambda: {"gradient_clip_val": 1.0},
+    "clipping at 1.0": lambda: CLIPPING,
     "ZClip": lambda: {"callbacks": [WithZClip()]},
-    "6 sigma over 128 steps": lambda: {"callbacks": [SixSigma()]},
-    "SpikeGuard(rollback=5)": lambda: {"callbacks": [raygrad.SpikeGuard(rollback=5)]},
+    "6 sigma over 128 steps": lambda: CLIPPING | {"callbacks": [SixSigma()]},
+    "SpikeGuard, skip": lambda: CLIPPING | {"callbacks": [raygrad.SpikeGuard(rollback=5)]},
+    "SpikeGuard, clip": lambda: CLIPPING | {"callbacks": [raygrad.SpikeGuard("clip", rollback=5)]},
 }
 
 

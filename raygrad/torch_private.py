@@ -140,6 +140,6 @@ def is_joined(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
     return bool(ddp._join_config.enable)
 
 
-def has_comm_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
-    """One of Python's or a built-in one. DDP takes only one."""
-    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+def takes_bucket_hook(ddp: torch.nn.parallel.DistributedDataParallel) -> bool:
+    """DDP takes only one comm hook, and the reducer of compiled autograd has no buckets."""
+    return not (ddp._get_ddp_logging_data().get("comm_hook") or ddp._use_python_reducer)

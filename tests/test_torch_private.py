@@ -99,10 +99,10 @@ def test_a_scalers_scale_and_stage_are_found():
 
 def comm_hook_before_and_after():
     ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-    before = torch_private.has_comm_hook(ddp)
+    before = torch_private.takes_bucket_hook(ddp)
     ddp.register_comm_hook(None, allreduce_hook)
-    return before, torch_private.has_comm_hook(ddp)
+    return before, torch_private.takes_bucket_hook(ddp)
 
 
 def test_a_comm_hook_is_noticed(ranks):
-    assert ranks(2).run(comm_hook_before_and_after) == [(False, True)] * 2
+    assert ranks(2).run(comm_hook_before_and_after) == [(True, False)] * 2

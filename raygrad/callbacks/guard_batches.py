@@ -11,6 +11,7 @@ from lightning.pytorch.utilities import move_data_to_device
 from raygrad.callbacks import random_state
 from raygrad.cluster import worker
 from raygrad.log import logger
+from raygrad.probes.batches import tensors_in
 from raygrad.store import files
 
 _MOST_FILES = 100  # for each rank and fit
@@ -27,7 +28,9 @@ class BatchKeeper:
         if not self._files_left:
             return
         try:
-            kept = {"batch": copy.deepcopy(batch), "batch_idx": batch_idx, "epoch": epoch}
+            # deepcopy would take the whole storage of a view.
+            clones = {id(tensor): tensor.detach().clone() for tensor in tensors_in(batch)}
+            kept = {"batch": copy.deepcopy(batch, clones), "batch_idx": batch_idx, "epoch": epoch}
             self.of_this_step.append(kept | {"random_state": random_state.capture(self._device, ())})
         except Exception as error:
             self._give_up(error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,8 @@ from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.probes.accumulation import own_is_mixed
 from raygrad.probes.draft import Draft
 
+_MOST_PASSES = 4096
+
 
 class Inquiry:
     def __init__(self, trainer: Trainer, terrain: Terrain, clips: bool) -> None:
@@ -31,18 +34,29 @@ class Inquiry:
         self._parameters = list(trainer.lightning_module.parameters())
         self._seen_model: object = None
         self._screens_ddp = False
-        self._losses: list[Tensor] = []
+        self._losses: deque[Tensor] = deque(maxlen=_MOST_PASSES)
+        self._losses_are_judged = False  # another optimizer's step may yet share them
+        self._unclipped: Figure = 0.0
+        self._scale: Tensor | None = None
         # Under a scaler every rank must see an overflow, or its scale would not come down.
         self._may_drop = trainer.world_size > 1 and not terrain.has_scaler
 
     def start_backward(self, loss: Tensor) -> None:
-        self._losses.append((loss.full_tensor() if isinstance(loss, DTensor) else loss).detach().double().mean())
+        if self._losses_are_judged:
+            self.forget_losses()
+        self._losses.append((loss.full_tensor() if isinstance(loss, DTensor) else loss).detach().float().mean())
         # Only now, so that a user's own hook comes first. ShardedStrategy may build its DDP late.
         if (ddp := self._terrain.ddp) is not self._seen_model:
             self._seen_model = ddp
-            if ddp and self._may_drop and self._terrain.replicas_are_equal and not torch_private.has_comm_hook(ddp):
+            if ddp and self._may_drop and self._terrain.replicas_are_equal and torch_private.takes_bucket_hook(ddp):
                 ddp_hook.screen_buckets(ddp, self._screen)
                 self._screens_ddp = True
+
+    def forget_losses(self) -> bool:
+        """Whether there were any."""
+        had_any, self._losses_are_judged = bool(self._losses), False
+        self._losses.clear()
+        return had_any
 
     def clear_leftovers(self, skipped: Tensor) -> None:
         """A NaN that stayed in a gradient which the next step does not zero would spoil that step's buckets too."""
@@ -65,37 +79,49 @@ class Inquiry:
             if exchange:
                 exchange.screen = None
 
+    def measure_unclipped(self, optimizer: Optimizer, draft: Draft | None) -> None:
+        """Before Lightning clips. `draft` has the monitor's figures of this step, unless it has failed."""
+        scale = self._terrain.scale()
+        self._scale = None if scale is None else scale.clone()  # the scaler may change it before the verdict
+        if exchange := self._own_exchange(optimizer):
+            self._unclipped = evidence.squares_in(exchange.current.records)
+        elif draft and draft.gradient and None not in self._terrain.indices_of(optimizer):
+            squares = evidence.squares_of_members(draft.gradient, draft.members)
+            self._unclipped = _unscaled(squares, scale if draft.gradient.is_scaled else None)
+        else:
+            self._unclipped = self._measure(optimizer)
+
     def verdict(self, optimizer: Optimizer, draft: Draft | None, limits: Limits) -> Verdict:
-        """A collective. `draft` has the monitor's figures of this step, unless it has failed."""
-        trainer, scale = self._trainer, self._terrain.scale()
-        before, now, clip_limit = self._squares(optimizer, draft)
-        samples = sum(backward.samples for backward in draft.passes) if draft else 0
+        """A collective."""
+        trainer, scale = self._trainer, self._scale
+        now, clip_limit = self._after_clipping(optimizer)
+        passes = draft.passes if draft else []
+        samples = sum(backward.samples for backward in passes)
         own: Figure = 0.0
-        if draft and draft.own_is_known and draft.passes and not own_is_mixed(draft.passes) and draft.passes[-1].own:
-            own = evidence.squares_of_members(draft.passes[-1].own, draft.members)
-        losses, self._losses = self._losses, []
+        if draft and draft.own_is_known and not draft.alone and passes and passes[-1].own and not own_is_mixed(passes):
+            own = evidence.squares_of_members(passes[-1].own, draft.members)
+        losses, self._losses_are_judged = self._losses, True
         # Lightning has divided each by the number of batches that it accumulates.
         loss = sum(losses) * (trainer.accumulate_grad_batches / len(losses)) if losses else 0.0
         loss = loss if scale is None else loss / scale.reshape(())
-        found = Evidence(before, now, 0 if math.isnan(samples) else samples, own, loss, self._screen.take_count())
+        samples = 0 if math.isnan(samples) else samples
+        found = Evidence(self._unclipped, now, samples, len(losses), own, loss, self._screen.take_count())
+        self._unclipped = 0.0
         pool = found.pooled(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         return Verdict(pool, trainer.global_rank, limits, self._clips, clip_limit, scale)
 
-    def _squares(self, optimizer: Optimizer, draft: Draft | None) -> tuple[Figure, Figure, Tensor | float]:
-        """This rank's shares before any clipping and now, and a norm to which `now` is yet to be cut."""
+    def _after_clipping(self, optimizer: Optimizer) -> tuple[Figure, Tensor | float]:
+        """This rank's share of the squares, and a norm to which they are yet to be cut."""
         terrain = self._terrain
         if exchange := self._own_exchange(optimizer):
-            before = evidence.squares_in(exchange.current.records)
-            return before, before, math.inf if exchange.current.clipped_norm is None else exchange.current.clipped_norm
-        taken: Figure | None = None
-        if draft and draft.gradient and None not in terrain.indices_of(optimizer):
-            taken = evidence.squares_of_members(draft.gradient, draft.members)
-            taken = _unscaled(taken, terrain.scale()) if draft.gradient.is_scaled else taken
-            if not terrain.code_may_clip and (terrain.clips_by_norm_alone or not (self._clips and terrain.clip_limit)):
-                return taken, taken, terrain.clip_limit or math.inf
-        now = evidence.share_of_squares(gradients_of(optimizer), self._trainer.world_size)
-        now = _unscaled(now, terrain.scale(optimizer))
-        return now if taken is None else taken, now, math.inf
+            return self._unclipped, math.inf if exchange.current.clipped_norm is None else exchange.current.clipped_norm
+        if terrain.code_may_clip or (self._clips and terrain.clip_limit and not terrain.clips_by_norm_alone):
+            return self._measure(optimizer), math.inf
+        return self._unclipped, terrain.clip_limit or math.inf
+
+    def _measure(self, optimizer: Optimizer) -> Figure:
+        squares = evidence.share_of_squares(gradients_of(optimizer), self._trainer.world_size)
+        return _unscaled(squares, self._terrain.scale(optimizer))
 
     def _own_exchange(self, optimizer: Optimizer) -> Any:
         scatters = isinstance(optimizer, ShardedOptimizer) and not self._terrain.averages_in_grad

@@ -44,7 +44,6 @@ class GuardOptions:
     clips: bool
     threshold: float
     rollback: int | None
-    max_skips: int
     max_rollbacks: int
     save_batches: bool
 
@@ -55,13 +54,14 @@ class _Case:
 
     step: int
     verdict: Verdict
-    drops_before: int
+    drops_before: dict[int, int]
+    has_lasted: bool  # if it is a spike
     batches: list[dict[str, Any]]
     is_reported: bool  # with the monitor's figures
     is_undone: bool = False  # by a rollback
 
     def actions(self) -> list[Action]:
-        return actions.of_step(self.verdict.outcome(), self.drops_before)
+        return actions.of_step(self.verdict.outcome(), self.drops_before, self.has_lasted)
 
 
 class Guarding:
@@ -69,9 +69,10 @@ class Guarding:
         self._trainer, self._options, self._ledger, self._folder = trainer, options, ledger, folder
         self._session, self._recorder = session, _ = Session.of(trainer), Recorder.added_to(trainer)
         module, strategy = trainer.lightning_module, trainer.strategy
-        terrain = Terrain(trainer, list(session.parameters.values()), session.frozen_at_start)
+        self._terrain = terrain = Terrain(trainer, list(session.parameters.values()), session.frozen_at_start)
         self.inquiry = Inquiry(trainer, terrain, options.clips)
         self._buffers = Buffers(module)
+        ledger.shares_statistics = any(getattr(layer, "track_running_stats", False) for layer in module.modules())
         self._rollback = Rollback(module, options.rollback) if options.rollback else None
         self._batches = BatchKeeper(trainer.global_rank, strategy.root_device) if options.save_batches else None
         self._unread: dict[int, _Case] = {}  # by optimizer
@@ -102,7 +103,12 @@ class Guarding:
             return step(optimizer, *args, **kwargs)
         gate = Gate(optimizer, functools.partial(self._judge, optimizer))
         with self.inquiry.screening(optimizer), gate.closed_around_step():
-            return step(optimizer, *args, **kwargs)
+            result = step(optimizer, *args, **kwargs)
+        self._of_this_batch[-1].spare(self._terrain.scale())
+        return result
+
+    def start_step(self, optimizer: Optimizer) -> None:
+        self.inquiry.measure_unclipped(optimizer, self._recorder.draft)
 
     def _judge(self, optimizer: Optimizer) -> Verdict:
         trainer, draft = self._trainer, self._recorder.draft
@@ -110,7 +116,9 @@ class Guarding:
         account = self._ledger.account(index, self._setting(optimizer))
         verdict = self.inquiry.verdict(optimizer, draft, account.baseline.limits(self._options.threshold))
         batches = self._batches.of_this_step if self._batches else []
-        self._unread[index] = case = _Case(trainer.global_step, verdict, account.drops, batches, bool(draft))
+        has_lasted = account.spikes + 1 >= self._ledger.patience
+        case = _Case(trainer.global_step, verdict, account.drops, has_lasted, batches, bool(draft))
+        self._unread[index] = case
         self._of_this_batch.append(verdict)
         due, self._due = [self._due] if self._due and not self._announced else [], None
         self._announced = due[0] if due else self._announced
@@ -132,7 +140,7 @@ class Guarding:
         """A copy with the unread verdicts entered. One rank alone may ask, so the real one must not move on."""
         ledger = copy.deepcopy(self._ledger)
         for index, case in self._unread.items():
-            ledger.enter(index, case.verdict.outcome(), self._options.max_skips, case.is_undone)
+            ledger.enter(index, case.verdict.outcome(), case.is_undone)
         return ledger
 
     def finish(self) -> None:
@@ -148,8 +156,8 @@ class Guarding:
             at_fault = outcome.culprits if outcome.is_bad else outcome.dropped
             if self._batches and self._folder and rank in at_fault[:_MOST_SAVING_RANKS]:
                 self._batches.save(case.batches, case.step, self._folder)
-        self._due = self._ledger.enter(index, outcome, self._options.max_skips, case.is_undone) or self._due
-        if (rollback := self._rollback) and not (outcome.is_overflow or case.is_undone):
+        self._due = self._ledger.enter(index, outcome, case.is_undone) or self._due
+        if (rollback := self._rollback) and outcome.has_loss and not case.is_undone:
             reason = rollback.judge(index, outcome.least_loss, not outcome.is_bad)
             if reason and not self._due:
                 self._due = actions.rollback(reason, rollback.good_step)
@@ -166,7 +174,9 @@ class Guarding:
         if not verdicts:
             return
         self._begins_step = True
-        self._buffers.restore_if(functools.reduce(operator.or_, (verdict.is_spoilt for verdict in verdicts)))
+        # Lightning also steps after batches with no backward pass, as when SWA takes batch norm's statistics anew.
+        if self.inquiry.forget_losses() or not self._trainer.lightning_module.automatic_optimization:
+            self._buffers.restore_if(functools.reduce(operator.or_, (verdict.is_spoilt for verdict in verdicts)))
         self.inquiry.clear_leftovers(functools.reduce(operator.add, (verdict.skip for verdict in verdicts)))
         action, self._announced = self._announced, None
         if rollback := self._rollback:
@@ -183,15 +193,16 @@ class Guarding:
         for case in self._unread.values():
             case.is_undone = True
         for account in self._ledger.accounts.values():
-            account.skips = account.clips = 0
+            account.skips = account.spikes = 0
 
     def _stop(self, action: Action) -> None:
         trainer = self._trainer
         self.finish()
-        self._ledger.accounts.clear()  # or a resumed run would stop again, even if the new level is as it should be
+        for account in self._ledger.accounts.values():
+            account.start_over()  # or a resumed run would stop again, even if the new level is as it should be
         if (path := launched.save_now(trainer)) is None:
             path = f"{self._folder or trainer.default_root_dir}/stopped-at-step-{trainer.global_step}.ckpt"
             trainer.save_checkpoint(path)
-        where = "" if action.rank is None else f" The gradient at fault was rank {action.rank}'s."
+        where = "" if action.rank is None else f" The fault is on rank {action.rank}."
         message = f"SpikeGuard stopped training at step {trainer.global_step}. {action.detail}{where} Saved: {path}"
         raise TrainingStopped(message, path)

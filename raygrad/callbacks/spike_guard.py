@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from raygrad.callbacks import arguments
@@ -57,11 +58,10 @@ class SpikeGuard(Monitor):
             action == "clip",
             arguments.number("threshold", threshold, above=1),
             arguments.count("rollback", rollback),
-            arguments.required_count("max_skips", max_skips),
             arguments.required_count("max_rollbacks", max_rollbacks),
             save_batches,
         )
-        self._ledger = Ledger()
+        self._ledger = Ledger(arguments.required_count("max_skips", max_skips))
         self._guarding: Guarding | None = None
         self._this_folder: Path | None = None
 
@@ -84,7 +84,7 @@ class SpikeGuard(Monitor):
         self._this_folder = None
         self.session.on_begin(lambda folder: setattr(self, "_this_folder", folder))
         if not trainer.global_step:  # a checkpoint is loaded later
-            self._ledger = Ledger()
+            self._ledger = Ledger(self._ledger.patience)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -100,6 +100,12 @@ class SpikeGuard(Monitor):
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._guarding:
             self._guarding.inquiry.start_backward(loss)
+
+    @override
+    @torch.compiler.disable
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        if self._guarding:
+            self._guarding.start_step(optimizer)
 
     @override
     def on_train_batch_end(

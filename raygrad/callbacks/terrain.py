@@ -31,7 +31,8 @@ class Terrain:
         ignored = torch_private.ignored_by_ddp(module)
         self._ignored = {parameter for name, parameter in module.named_parameters() if name in ignored}
         self.replicas_are_equal = not is_a(strategy, "DDPStrategy") or ddp_options(strategy).replicas_are_equal
-        self._scaler = getattr(trainer.precision_plugin, "scaler", None)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
 
         self.has_scaler = self._scaler is not None
         self.has_tensors = shows_tensors(strategy)

@@ -1,6 +1,7 @@
 """What SpikeGuard says that it did."""
 
 import math
+from collections.abc import Mapping
 
 from raygrad.guard.verdict import Outcome
 from raygrad.stats.step import Action
@@ -9,21 +10,25 @@ _MOST_RANKS = 8  # that get an alert of their own for one step
 _LASTING = 100  # a rank that is left out of this many steps in a row is then named once in as many
 
 
-def of_step(outcome: Outcome, drops_before: int) -> list[Action]:
-    """`drops_before` is the number of steps in a row, up to this one, from which a rank was left out."""
+def of_step(outcome: Outcome, drops_before: Mapping[int, int], has_lasted: bool) -> list[Action]:
+    """`drops_before` gives the steps in a row, up to this one, from which each rank was left out."""
     actions = []
-    if "rank_dropped" in outcome.kinds and (drops_before < _LASTING or (drops_before + 1) % _LASTING == 0):
+    if "rank_dropped" in outcome.kinds:
         others = len(outcome.own) - len(outcome.dropped)
-        detail = f"The step went on with the mean of the other {others} ranks."
-        detail = "The step went on with the other rank's gradient." if others == 1 else detail
-        detail = "Each bucket took the mean of the ranks that were finite in it." if not others else detail
-        detail += f" That is {drops_before + 1} steps in a row." if drops_before else ""
-        what = "left out the non-finite gradient"
-        actions += [Action("rank_dropped", what, rank, detail) for rank in outcome.dropped[:_MOST_RANKS]]
+        detail = {
+            0: "Each bucket took the mean of the ranks that were finite in it.",
+            1: "The step went on with the other rank's gradient.",
+        }.get(others, f"The step went on with the mean of the other {others} ranks.")
+        for rank in outcome.dropped:
+            if (drops := drops_before.get(rank, 0) + 1) < _LASTING or drops % _LASTING == 0:
+                lasting = f" That is {drops} steps in a row." if drops > 1 else ""
+                actions.append(Action("rank_dropped", "left out the non-finite gradient", rank, detail + lasting))
+        del actions[_MOST_RANKS:]
     for kind in {"skipped", "clipped"}.intersection(outcome.kinds):
-        size = _size(outcome)
         effect = "Weights and optimizer state are as they were." if outcome.is_skipped else "It was cut to that level."
-        actions.append(Action(kind, f"{kind} {_fault(outcome)}", outcome.culprit, f"{size} {effect}".lstrip()))
+        effect += " It has lasted so long that the level is now learnt anew." if outcome.sets_level(has_lasted) else ""
+        detail = f"{_size(outcome)} {effect}".lstrip()
+        actions.append(Action(kind, f"{kind} {_fault(outcome)}", outcome.culprit, detail))
     return actions
 
 
@@ -43,6 +48,14 @@ def stop_for_skips(outcome: Outcome, skips: int) -> Action:
         advice = "The loss is not finite either, so look at the data and the weights."
     detail = f"{skips} steps in a row were skipped, the last for {_fault(outcome)}. {advice}"
     return Action("stopped", "stopped training", outcome.culprit, detail)
+
+
+def stop_for_rank_0(drops: int) -> Action:
+    detail = (
+        f"Rank 0 was left out of {drops} steps in a row, and all ranks take their running statistics from it, so those "
+        "have stood still. Look at its device and its data."
+    )
+    return Action("stopped", "stopped training", 0, detail)
 
 
 def stop_for_rollbacks(reason: str, rollbacks: int, step: int) -> Action:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _LEVEL_STEPS = 15  # few, so that the level follows a norm that grows steadily
-_RISE_STEPS = 256
+_MEMORY = 256
 _WARM_UP = 5
 _YOUTH = 20  # a baseline of this many steps asks for twice the rise
 # A spike's rise is beyond these multiples of these quantiles. The first is five standard deviations if the norm's
@@ -27,29 +27,29 @@ class Baseline:
     """It is given healthy steps only, so neither a spike nor a NaN can move it.
 
     Attributes:
-        setting: Whatever changes the norm's scale when it changes.
         rises: For each step, the logarithm of its norm over the level before it.
     """
 
-    setting: str
     norms: list[float] = field(default_factory=list)
     samples: list[float] = field(default_factory=list)
     rises: list[float] = field(default_factory=list)
 
     def add(self, norm: float, samples: float) -> None:
-        if norm == 0:  # no backward pass, or nothing to learn from the batch
-            return
         if self.norms:
-            self.rises.append(math.log(norm) - math.log(statistics.median(self.norms)))
+            self.rises.append(math.log(norm) - math.log(self._level()))
         self.norms.append(norm)
         self.samples.append(samples)
-        del self.norms[:-_LEVEL_STEPS], self.samples[:-_LEVEL_STEPS], self.rises[:-_RISE_STEPS]
+        del self.norms[:-_MEMORY], self.rises[:-_MEMORY], self.samples[:-_LEVEL_STEPS]
 
     def limits(self, least_factor: float) -> Limits:
         if len(self.norms) < _WARM_UP:
             return Limits()
-        level, count = statistics.median(self.norms), len(self.rises)
+        level, count = self._level(), len(self.rises)
         rises = sorted(self.rises)
         rise = max(multiple * rises[int(quantile * (count - 1))] for quantile, multiple in _MARGINS)
         factor = max(least_factor, math.exp(min(rise, _LARGEST_RISE))) * (1 + _YOUTH / count)
-        return Limits(level, level * factor, statistics.median(self.samples))
+        ordinary = sorted(self.norms)[int(0.9 * count)]  # a return to that, after some easy batches, is no spike
+        return Limits(level, max(level * factor, 2 * ordinary), statistics.median(self.samples))
+
+    def _level(self) -> float:
+        return statistics.median(self.norms[-_LEVEL_STEPS:])

@@ -22,7 +22,7 @@ from raygrad.stats.measure import measure_records
 Figure = Tensor | float
 
 # The pooled tensor: these, and then OWN, LOSS and DROPPED for each rank in turn.
-BEFORE, NOW, SAMPLES, PER_RANK = range(4)
+BEFORE, NOW, SAMPLES, PASSES, PER_RANK = range(5)
 OWN, LOSS, DROPPED = range(3)
 
 
@@ -32,6 +32,7 @@ class Evidence(NamedTuple):
     before: Figure  # its share of the averaged gradient's squares, after the backward pass
     now: Figure  # and as the optimizer is about to see them
     samples: float
+    passes: float  # backward passes whose loss it saw
     own: Figure  # its own gradient's squares; 0 if unknown
     loss: Figure
     dropped: Figure  # how many of its buckets were left out
@@ -41,7 +42,7 @@ class Evidence(NamedTuple):
         device = torch.device("cpu") if device.type == "mps" else device  # it has no float64
         pool = torch.zeros(PER_RANK + 3 * world_size, dtype=torch.float64, device=device)
         first = PER_RANK + 3 * rank
-        for place, figure in zip((BEFORE, NOW, SAMPLES, first + OWN, first + LOSS, first + DROPPED), self, strict=True):
+        for place, figure in zip((*range(PER_RANK), *range(first, first + 3)), self, strict=True):
             if isinstance(figure, Tensor):
                 pool[place].add_(figure if figure.is_cpu else figure.to(device))
             elif figure:

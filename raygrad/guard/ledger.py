@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raygrad.errors import ConfigurationError
@@ -13,43 +14,72 @@ from raygrad.guard.verdict import Outcome
 from raygrad.stats.step import Action
 
 _VERSION = 1
+_MOST_SETTINGS = 8
 
 
 @dataclass
 class Account:
-    """One optimizer's. The counts are of steps in a row."""
+    """One optimizer's. The counts are of steps in a row.
 
-    baseline: Baseline
+    Attributes:
+        baselines: By setting, which is whatever changes the norm's scale when it changes. The current one is last.
+        drops: By rank.
+    """
+
+    baselines: dict[str, Baseline] = field(default_factory=dict)
     skips: int = 0
-    clips: int = 0
-    drops: int = 0
+    spikes: int = 0
+    drops: dict[int, int] = field(default_factory=dict)
 
-    def enter(self, outcome: Outcome, most_in_a_row: int) -> Action | None:
-        self.drops = self.drops + 1 if outcome.dropped else 0
+    @property
+    def baseline(self) -> Baseline:
+        return next(reversed(self.baselines.values()))
+
+    def turn_to(self, setting: str) -> None:
+        self.baselines[setting] = self.baselines.pop(setting, None) or Baseline()
+        if len(self.baselines) > _MOST_SETTINGS:
+            del self.baselines[next(iter(self.baselines))]
+
+    def enter(self, outcome: Outcome, patience: int, shares_statistics: bool) -> Action | None:
+        self.drops = {rank: self.drops.get(rank, 0) + 1 for rank in outcome.dropped if not outcome.is_skipped}
         self.skips = self.skips + 1 if outcome.is_skipped else 0
-        self.clips = self.clips + (not outcome.is_skipped) if outcome.is_bad else 0
-        if not outcome.is_bad and not outcome.dropped:
+        spikes, self.spikes = self.spikes, self.spikes + math.isfinite(outcome.norm) if outcome.is_bad else 0
+        if not outcome.is_bad:
             self.baseline.add(outcome.norm, outcome.samples)
-        if self.clips >= most_in_a_row:  # what lasts this long is no spike
-            self.baseline, self.clips = Baseline(self.baseline.setting), 0
-        return actions.stop_for_skips(outcome, self.skips) if self.skips >= most_in_a_row else None
+        elif outcome.sets_level(spikes + 1 >= patience):
+            self.start_over()
+        if self.skips >= patience:
+            return actions.stop_for_skips(outcome, self.skips)
+        if shares_statistics and self.drops.get(0, 0) >= patience:
+            return actions.stop_for_rank_0(self.drops[0])
+        return None
+
+    def start_over(self) -> None:
+        if self.spikes:  # what lasts this long is no spike
+            self.baselines.clear()
+        self.skips, self.spikes, self.drops = 0, 0, {}
 
 
 class Ledger:
-    def __init__(self) -> None:
+    """`patience` is the number of steps in a row after which a fault is no longer a passing one."""
+
+    def __init__(self, patience: int) -> None:
+        self.patience = patience
+        self.shares_statistics = False  # whether rank 0's forward passes feed running statistics that all ranks use
         self.counts: Counter[str] = Counter()
         self.accounts: dict[int, Account] = {}
 
     def account(self, optimizer: int, setting: str) -> Account:
-        account = self.accounts.setdefault(optimizer, Account(Baseline(setting)))
-        if account.baseline.setting != setting:
-            account.baseline = Baseline(setting)
+        account = self.accounts.setdefault(optimizer, Account())
+        account.turn_to(setting)
         return account
 
-    def enter(self, optimizer: int, outcome: Outcome, most_in_a_row: int, is_undone: bool) -> Action | None:
+    def enter(self, optimizer: int, outcome: Outcome, is_undone: bool) -> Action | None:
         """The stop that is now due, if one is."""
         self.counts.update(outcome.kinds)
-        return None if is_undone or outcome.is_overflow else self.accounts[optimizer].enter(outcome, most_in_a_row)
+        if is_undone or outcome.is_overflow or outcome.norm == 0:  # the last had no backward pass, or learnt nothing
+            return None
+        return self.accounts[optimizer].enter(outcome, self.patience, self.shares_statistics)
 
     def state_dict(self) -> dict[str, Any]:
         accounts = {index: dataclasses.asdict(account) for index, account in self.accounts.items()}
@@ -58,8 +88,7 @@ class Ledger:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _VERSION:
             raise ConfigurationError("The checkpoint's SpikeGuard state is from a newer raygrad. Upgrade.")
-        self.counts = Counter(state["counts"])
-        self.accounts = {
-            index: Account(**saved | {"baseline": Baseline(**copy.deepcopy(saved["baseline"]))})
-            for index, saved in state["accounts"].items()
-        }
+        self.counts, self.accounts = Counter(state["counts"]), {}
+        for index, saved in copy.deepcopy(state["accounts"]).items():
+            baselines = {setting: Baseline(**each) for setting, each in saved["baselines"].items()}
+            self.accounts[index] = Account(**saved | {"baselines": baselines})

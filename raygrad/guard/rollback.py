@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class _Point(NamedTuple):
     step: int
     snapshot: Snapshot
     losses: dict[int, list[float]]
+    optimizers: object
 
 
 class Rollback:
@@ -39,7 +41,6 @@ class Rollback:
         self._good: _Point | None = None
         self._candidate: _Point | None = None
         self._healthy = 0  # steps since the last snapshot or rollback
-        self._covered: list[tuple[Optimizer, int]] = []
 
     @property
     def good_step(self) -> int:
@@ -52,12 +53,10 @@ class Rollback:
 
     def keep_up(self, step: int, optimizers: Sequence[Optimizer]) -> None:
         """Between two steps."""
-        covered = [(each, len(parameters_in(each.param_groups))) for each in optimizers]
-        if covered != self._covered:  # at the start, after a migration, or with a new group
-            self._good = self._candidate = None
-            self._losses, self._high = {}, {}
-            self._covered, self._good = covered, self._take(step, optimizers)
-        elif self._candidate is None and self._healthy >= self._interval and not any(self._high.values()):
+        if self._good is None:
+            self._good = self._take(step, optimizers)
+        is_due = self._healthy >= self._interval or self._good.optimizers != _identity(optimizers)
+        if is_due and self._candidate is None and not any(self._high.values()):
             self._candidate = self._take(step, optimizers)
 
     def judge(self, optimizer: int, loss: float, is_healthy: bool) -> str | None:
@@ -73,14 +72,17 @@ class Rollback:
         self._high[optimizer] = 0
         if is_healthy:
             losses.append(loss)
-            self._healthy += 1
+            self._healthy += not any(self._high.values())
         if self._candidate and self._healthy >= PATIENCE:
             self._good, self._candidate, self.in_a_row = self._candidate, None, 0
         return None
 
     def go_back(self, optimizers: Sequence[Optimizer]) -> None:
         assert self._good is not None
-        self._good.snapshot.restore(optimizers)
+        if self._good.optimizers == _identity(optimizers):
+            self._good.snapshot.restore(optimizers)
+        else:
+            self._good.snapshot.restore_model()
         self._losses = {index: deque(losses, _HISTORY) for index, losses in self._good.losses.items()}
         self._candidate, self._high, self._healthy = None, {}, 0
         self.in_a_row += 1
@@ -88,4 +90,9 @@ class Rollback:
     def _take(self, step: int, optimizers: Sequence[Optimizer]) -> _Point:
         self._healthy = 0
         losses = {index: list(losses) for index, losses in self._losses.items()}
-        return _Point(step, Snapshot(self._model, optimizers), losses)
+        return _Point(step, Snapshot(self._model, optimizers), losses, _identity(optimizers))
+
+
+def _identity(optimizers: Sequence[Optimizer]) -> object:
+    """Changes with a migration, or a new group."""
+    return [(weakref.ref(each), len(parameters_in(each.param_groups))) for each in optimizers]

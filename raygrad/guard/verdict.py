@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from raygrad.guard.baseline import Limits
-from raygrad.guard.evidence import BEFORE, DROPPED, LOSS, NOW, OWN, PER_RANK, SAMPLES
+from raygrad.guard.evidence import BEFORE, DROPPED, LOSS, NOW, OWN, PASSES, PER_RANK, SAMPLES
 from raygrad.probes import transfer
 from raygrad.stats.record import Floats
 
@@ -28,6 +28,7 @@ class Outcome:
     norm: float
     limits: Limits
     samples: float
+    has_loss: bool
     own: Floats
     losses: Floats
     dropped: list[int]
@@ -48,14 +49,18 @@ class Outcome:
 
     @cached_property
     def culprits(self) -> list[int]:
-        """Of a bad step. All ranks, if none stands out."""
-        if math.isfinite(self.norm):
-            own = np.where(np.isfinite(self.own), self.own, 0)
-            blamed = own >= _BLAME_SHARE * own.max()
-        else:
-            blamed = ~np.isfinite(self.losses)
-            blamed = blamed if blamed.any() else ~np.isfinite(self.own)
-        return np.flatnonzero(blamed).tolist() or list(range(len(self.own)))
+        """Of a bad step, the worst first. All ranks, if none stands out."""
+        blame = self.own
+        if not np.isfinite(self.losses).all() and not math.isfinite(self.norm):
+            blame = np.where(np.isfinite(self.losses), 0.0, 1.0)
+        elif (finite := np.where(np.isfinite(blame), blame, 0)).max() >= self.norm / 2:
+            blame = finite  # they explain the spike, so the ranks that were left out have no part in it
+        worst_first = np.argsort(-blame, kind="stable")
+        return worst_first[blame[worst_first] >= _BLAME_SHARE * blame.max()].tolist()
+
+    def sets_level(self, has_lasted: bool) -> bool:
+        """Whether a clipped spike is the new normal. One rank's fault never is."""
+        return has_lasted and "clipped" in self.kinds and len(self.culprits) == len(self.own)
 
     @property
     def culprit(self) -> int | None:
@@ -91,12 +96,21 @@ class Verdict:
             self.norm_after = now * self.factor
         self.is_spoilt = is_bad | (pool[PER_RANK + 3 * rank + DROPPED] > 0)
         is_overflow = torch.zeros_like(is_bad)
+        self._scale = None
         if scale is not None:  # down at 1, the scale cannot be the cause
-            is_overflow = ~norm.isfinite() & pool[PER_RANK + LOSS :: 3].isfinite().all() & (scale.reshape(()) > 1)
+            losses_are_finite = pool[PER_RANK + LOSS :: 3].isfinite().all()
+            is_overflow = ~norm.isfinite() & losses_are_finite & (scale.reshape(()) > 1)
             self.is_spoilt &= ~is_overflow
+            self._scale = losses_are_finite, scale
         self._limits = limits
         self._on_host = transfer.to_host(torch.cat([pool, torch.stack([is_bad, skip, is_overflow])]))
         self._arrival = transfer.mark(pool.device)
+
+    def spare(self, scale: Tensor | None) -> None:
+        """After a scaler's update. A loss that is not finite says nothing of the scale, which would sink to nothing."""
+        if scale is not None and self._scale is not None:
+            losses_are_finite, before = self._scale
+            scale.copy_(scale.where(losses_are_finite, before))
 
     def outcome(self) -> Outcome:
         """Waits until the device has passed this step's backward pass."""
@@ -105,4 +119,6 @@ class Verdict:
         ranks, flags = values[PER_RANK:-3].reshape(-1, 3), values[-3:].astype(bool).tolist()
         norm = math.sqrt(values[[BEFORE, NOW]].max())
         own, dropped = np.sqrt(ranks[:, OWN]), np.flatnonzero(ranks[:, DROPPED]).tolist()
-        return Outcome(norm, self._limits, float(values[SAMPLES]), own, ranks[:, LOSS], dropped, *flags)
+        return Outcome(
+            norm, self._limits, float(values[SAMPLES]), bool(values[PASSES]), own, ranks[:, LOSS], dropped, *flags
+        )

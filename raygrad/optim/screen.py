@@ -1,5 +1,6 @@
 """Leaving a rank's share out of a bucket's average if it is not finite. No call here waits for a GPU."""
 
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +14,7 @@ class Screen:
     """A spoilt share is sent as zeros, and the ranks then scale the bucket up to the mean of the others."""
 
     def __init__(self) -> None:
-        self._flags: list[Tensor] = []
+        self._flags: deque[Tensor] = deque(maxlen=1 << 16)  # in case nobody takes the count
 
     def is_spoilt(self, gradients: Sequence[Tensor]) -> Tensor:
         """A bool on their device."""
@@ -22,7 +23,8 @@ class Screen:
 
     def take_count(self) -> Tensor | int:
         """How many of this rank's buckets were spoilt since the last call."""
-        flags, self._flags = self._flags, []
+        flags = list(self._flags)
+        self._flags.clear()
         return torch.stack(flags).sum() if flags else 0
 
 

@@ -119,6 +119,16 @@ def test_the_dropped_ranks_buffers_are_restored(options, ranks, tmp_path):
     assert healthy[3]["net.norm.num_batches_tracked"] == 3
 
 
+def never_rank_0(root):
+    data = faults.loader(9, {(index, 0): math.nan for index in range(9)})
+    with pytest.raises(raygrad.TrainingStopped, match=r"Rank 0 was left out of 3 steps.*running statistics"):
+        faults.fit(toy.Toy(net=Normalized), root, data, raygrad.SpikeGuard(max_skips=3))
+
+
+def test_running_statistics_do_not_stand_still_for_ever(ranks, tmp_path):
+    ranks(2).run(never_rank_0, tmp_path)
+
+
 def test_a_skipped_steps_buffers_go_back_to_before_its_first_batch(tmp_path):
     fit = partial(faults.fit, root=tmp_path, accumulate_grad_batches=2)
     expected = fit(toy.Toy(net=Normalized), data=faults.loader(6, without=[2, 3]))

@@ -142,17 +142,74 @@ def test_a_loss_that_stays_high_is_rolled_back_and_the_data_goes_on(options, ran
     ranks(2).run(rolling_back, options, tmp_path)
 
 
-def test_a_rollback_after_a_migration_keeps_the_new_optimizer(tmp_path):
-    guard, migration = SpikeGuard(rollback=True), raygrad.OptimizerMigration({5: {"to": "lion", "lr": 1e-3}})
-    state = faults.fit(toy.Toy(), tmp_path, faults.loader(32), guard, migration, Harm(20))
+@pytest.mark.parametrize("step", [5, 24, 30])
+def test_a_rollback_across_a_migration_keeps_the_new_optimizer(step, tmp_path):
+    guard, migration = SpikeGuard(rollback=True), raygrad.OptimizerMigration({step: {"to": "lion", "lr": 1e-3}})
+    state = faults.fit(toy.Toy(), tmp_path, faults.loader(32), migration, guard, Harm(20))
     assert guard.counts["rollback"] == 1
     assert state[0]["net.head.weight"].abs().max() < 1
     assert list(state[2][0][0]) == ["exp_avg"]
 
 
+def test_steps_with_no_backward_pass_say_nothing_of_the_loss(tmp_path):
+    module, guard = toy.Toy(), SpikeGuard(rollback=5)
+    module.training_step = lambda batch, batch_idx: None if 15 <= batch_idx < 25 else module.loss(batch)
+    faults.fit(module, tmp_path, faults.loader(40), guard)
+    assert guard.counts == {}
+
+
+class OneBackwardTwoSteps(setups.TwoOptimizers):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+
+
+@pytest.mark.parametrize("harmed_after", [20, 22, 24])
+def test_optimizers_that_share_a_loss_go_back_to_good_weights(harmed_after, tmp_path):
+    guard = SpikeGuard(rollback=2)
+    weights = faults.fit(OneBackwardTwoSteps(), tmp_path, faults.loader(40), guard, Harm(harmed_after))[0]
+    assert guard.counts["rollback"] == 1
+    assert weights["net.head.weight"].abs().max() < 1
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_burst_of_nan_losses_leaves_the_scale_alone(fused, tmp_path):
+    bad = dict.fromkeys(range(2, 14), math.nan)
+    expected = faults.fit(toy.Toy(fused=fused), tmp_path, faults.loader(16, without=bad), **setups.fp16())
+    actual = faults.fit(toy.Toy(fused=fused), tmp_path, faults.loader(16, bad), SpikeGuard(), **setups.fp16())
+    faults.assert_identical(actual, expected)
+
+
+def test_a_scaler_that_is_turned_off_is_no_scaler(tmp_path):
+    guard, plugin = SpikeGuard(), MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", enabled=False))
+    faults.fit(toy.Toy(), tmp_path, faults.loader(3, {1: math.nan}), guard, plugins=plugin)
+    assert guard.counts == {"skipped": 1}
+
+
+def test_a_spike_is_seen_through_clipping_and_toggled_layers_with_no_help_from_the_monitor(tmp_path, monkeypatch):
+    monkeypatch.setattr("raygrad.callbacks.recorder.Recorder.draft", None)
+    module, guard = toy.Toy(), SpikeGuard()
+    module.on_train_batch_start = lambda _, index: module.net.embed.requires_grad_(index % 2 == 0) and None
+    faults.fit(module, tmp_path, faults.loader(24, {22: 1e6}), guard, gradient_clip_val=0.1)
+    assert guard.counts == {"skipped": 1}
+
+
+def lasting(factor, action, root):
+    guard = SpikeGuard(action, max_skips=3)
+    faults.fit(SGD(), root, faults.loader(24, {(i, 1): factor for i in range(8, 24)} | {(23, 0): 1e6}), guard)
+    return guard.counts
+
+
+def test_a_rank_that_stays_broken_neither_becomes_the_level_nor_blinds_the_guard(ranks, tmp_path):
+    assert ranks(2).run(lasting, 1e3, "clip", tmp_path)[0] == {"clipped": 16}
+    assert ranks(2).run(lasting, math.nan, "skip", tmp_path)[0] == {"rank_dropped": 15, "skipped": 1}
+
+
 def stopping(root):
     guard = SpikeGuard(max_skips=3)
-    with pytest.raises(raygrad.TrainingStopped, match=r"3 steps in a row .* spike.* rank 1") as stop:
+    with pytest.raises(raygrad.TrainingStopped, match=r"3 steps in a row .* spike.* on rank 1") as stop:
         faults.fit(toy.Toy(), root, faults.loader(30, {(i, 1): 1e3 for i in range(15, 30)}), guard, **setups.sharded())
     expected = faults.fit(toy.Toy(), root, faults.loader(15))[0]
     torch.testing.assert_close(dict(torch.load(stop.value.checkpoint)["state_dict"]), expected)

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from raygrad.guard.baseline import Baseline, Limits
 from raygrad.guard.evidence import Evidence
-from raygrad.guard.verdict import Verdict
+from raygrad.guard.verdict import Outcome, Verdict
 
 CPU = torch.device("cpu")
 
 
 def spikes_among(norms):
-    baseline, spikes = Baseline(""), []
+    baseline, spikes = Baseline(), []
     for step, norm in enumerate(norms):
         if norm > baseline.limits(4.0).spike:
             spikes.append(step)
@@ -40,8 +40,31 @@ def test_every_spike_is_found_however_many_came_before(seed, steps, size):
     assert spikes_among(norms.tolist()) == sorted(steps)
 
 
+@given(st.integers(1, 120), st.floats(1e-6, 0.5))
+def test_a_return_to_normal_after_easy_batches_is_no_spike(steps, dip):
+    assert spikes_among([1.0] * 100 + [dip] * steps + [1.0] * 50) == []
+
+
+@pytest.mark.parametrize(
+    ("norm", "own", "losses", "culprit"),
+    [
+        (260, [400, 1, 1, 1000], [1, 1, 1, 1], 3),
+        (500, [1, math.inf], [1, 1], 1),
+        (500, [500, math.inf], [1, math.nan], 0),
+        (math.inf, [math.inf, math.inf], [1, math.nan], 1),
+        (math.inf, [1, math.inf, 1], [1, 1, 1], 1),
+        (math.inf, [math.inf, math.inf], [1, 1], None),
+        (90, [80, 100], [1, 1], None),
+        (90, [0, 0], [1, 1], None),
+    ],
+)
+def test_the_rank_at_fault(norm, own, losses, culprit):
+    outcome = Outcome(norm, Limits(), 0, True, np.array(own, float), np.array(losses, float), [], True, True, False)
+    assert outcome.culprit == culprit
+
+
 def verdict_on(norm, samples=64, clips=False):
-    pool = Evidence(norm**2, norm**2, samples, 0.0, 1.0, 0).pooled(0, 1, CPU)
+    pool = Evidence(norm**2, norm**2, samples, 1, 0.0, 1.0, 0).pooled(0, 1, CPU)
     return Verdict(pool, 0, Limits(1.0, 4.0, 64), clips, math.inf, None)
 
 
