@@ -1,19 +1,21 @@
 """GradientChecker beside torch.autograd.gradcheck: time, false failures, and planted faults.
 
-python -m benchmarks.bench_checker [speed] [layers] [faults] [narrow] [distilgpt2] [--seeds N] [--whole]
+python -m benchmarks.bench_checker [speed] [layers] [faults] [narrow] [distilgpt2] [--seeds N]
 
-distilgpt2 downloads that model. With --whole, gradcheck's default mode runs to its end, which takes minutes.
+distilgpt2 downloads that model.
 """
 
 import argparse
+import statistics
 import time
+import timeit
 from collections import Counter
 
 import torch
 from torch import nn
 from torch.autograd import gradcheck
 
-from benchmarks.common import hardware, print_table, time_interleaved
+from benchmarks.common import hardware, print_table
 from raygrad import GradientCheckConfig, GradientChecker
 from tests.checking import layers as torch_layers
 from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, kinky, loss_on_a_batch
@@ -25,21 +27,21 @@ def check(module, loss, seed=0):
     return GradientChecker(GradientCheckConfig(seed=seed)).check_module(module, loss)
 
 
-def gradcheck_of(module, data, loss, names, **options):
-    """A call of gradcheck on those parameters of a float64 module."""
+def gradcheck_of(module, data, loss, **options):
+    """A call of gradcheck on all parameters of a float64 module."""
     weights = dict(module.named_parameters())
 
     def function(*values):
-        return loss(torch.func.functional_call(module, dict(zip(names, values, strict=True)), data))
+        return loss(torch.func.functional_call(module, dict(zip(weights, values, strict=True)), data))
 
-    return lambda: gradcheck(function, [weights[name] for name in names], **options)
+    return lambda: gradcheck(function, list(weights.values()), **options)
 
 
 def speed(arguments):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10)).double()
     data, labels = torch.randn(32, 128, dtype=torch.float64), torch.randint(10, (32,))
-    sizes = {name: one.numel() for name, one in module.named_parameters()}
+    size = sum(one.numel() for one in module.parameters())
 
     def loss(output):
         return nn.functional.cross_entropy(output, labels)
@@ -47,14 +49,16 @@ def speed(arguments):
     def ours():
         assert check(module, lambda module: loss(module(data)))
 
-    fast = gradcheck_of(module, data, loss, list(sizes), fast_mode=True)
-    seconds = time_interleaved({"check_module": ours, "gradcheck, fast mode": fast})
-    names = list(sizes) if arguments.whole else ["4.weight"]
-    share = sum(sizes[name] for name in names) / sum(sizes.values())
-    label = "gradcheck" if arguments.whole else f"gradcheck, extrapolated from {share:.1%} of the elements"
-    seconds[label] = time_interleaved({label: gradcheck_of(module, data, loss, names)}, 1, 0)[label] / share
+    def cpu_seconds(function, rounds):
+        return statistics.median(timeit.repeat(function, timer=time.process_time, number=1, repeat=rounds))
+
+    seconds = {
+        "check_module": cpu_seconds(ours, 11),
+        "gradcheck, fast mode": cpu_seconds(gradcheck_of(module, data, loss, fast_mode=True), 11),
+        "gradcheck": cpu_seconds(gradcheck_of(module, data, loss), 1),
+    }
     rows = [(name, value, value / seconds["check_module"]) for name, value in seconds.items()]
-    print_table(f"{sum(sizes.values()):,} parameters, batch 32", ("", "seconds", "times check_module's"), rows)
+    print_table(f"{size:,} parameters, batch 32", ("", "CPU seconds", "times check_module's"), rows)
 
 
 def tally(results):
@@ -82,8 +86,7 @@ def layers(arguments):
 
 def fast_mode_passes(model):
     batch = {"x": torch.randint(24, (16,)), "y": torch.randint(24, (16,))}
-    names = [name for name, _ in model.double().eval().named_parameters()]
-    return gradcheck_of(model, batch, lambda loss: loss, names, fast_mode=True, raise_exception=False)()
+    return gradcheck_of(model.double().eval(), batch, lambda loss: loss, fast_mode=True, raise_exception=False)()
 
 
 def faults(arguments):
@@ -142,7 +145,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--whole", action="store_true")
     given = parser.parse_args()
     torch.set_num_threads(1)
     print(hardware())
