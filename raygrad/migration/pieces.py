@@ -47,10 +47,12 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if is_dtensor(tensor) else tensor.to_dense()
 
 
-def pieces_of(optimizer: Any) -> dict[int, Piece]:
+def pieces_of(optimizer: Any, is_new: bool = False) -> dict[int, Piece]:
     """This rank's pieces, by the index of their parameter."""
     if is_sharded(optimizer):
-        return {each.index: Piece(each.parameter, each.tensor.detach(), each.start, each) for each in optimizer.pieces}
+        # `pieces` compares each master with its weights, at the cost of a copy. A new optimizer's are up to date.
+        own = optimizer.shard.pieces.values() if is_new else optimizer.pieces
+        return {each.index: Piece(each.parameter, each.tensor.detach(), each.start, each) for each in own}
     return {index: Piece(parameter, local(parameter)) for index, parameter in enumerate(parameters_of(optimizer))}
 
 

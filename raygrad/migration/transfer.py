@@ -40,7 +40,7 @@ class Transfer:
 
     def __init__(self, source: Source, new: Any, target: Target, step: int | None) -> None:
         self.source, self.new, self.target, self.step = source, new, target, step
-        self.pieces = pieces_of(new)
+        self.pieces = pieces_of(new, is_new=True)
         self.routes = routes_of(target.adapter, new)
         self.peers = new.peers if is_sharded(new) else None
         self.treatments: dict[int, Treatment] = {}
