@@ -20,7 +20,7 @@ from raygrad.cluster.worker import Outcome
 from raygrad.errors import TrainingStopped
 from raygrad.log import logger
 
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 _ABORTING_SECONDS = 30.0
 
 

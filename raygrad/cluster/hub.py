@@ -16,7 +16,7 @@ from raygrad.cluster.actors import here
 T = TypeVar("T")
 Event = tuple[str, Any]
 
-_ASKING_SECONDS = 0.1
+_ASKING_SECONDS = 0.25
 
 
 class HubActor:

@@ -1,9 +1,13 @@
 """Every private name of Ray that only `launch` uses. Any test of a launch fails when one moves."""
 
+import json
+import re
 from typing import Any
 
 import ray
-from ray._private import state, worker
+from ray._private import ray_constants, state, worker
+from ray.autoscaler.v2.utils import is_autoscaler_v2
+from ray.experimental import internal_kv
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
@@ -16,9 +20,14 @@ def free_resources() -> dict[str, dict[str, float]]:
     return dict(state.available_resources_per_node())
 
 
-def autoscaler_limits() -> dict[str, int]:
-    """The most of each resource that the cluster may grow to. Empty without an autoscaler."""
-    return state.state.get_max_resources_from_cluster_config() or {}
+def has_autoscaler() -> bool | None:
+    """None until Ray's monitor has reported. How far the cluster may grow, Ray does not say."""
+    if is_autoscaler_v2(fetch_from_server=True):
+        return True
+    status = json.loads(internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS) or "{}")
+    # The monitor of a cluster that cannot grow makes up a type for each node.
+    types = status.get("autoscaler_report", {}).get("active_nodes")
+    return any(not re.fullmatch("node_[0-9a-f]+", name) for name in types) if types else None
 
 
 class _GpuSharing(Backend):

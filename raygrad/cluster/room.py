@@ -19,7 +19,7 @@ class Survey:
     needs: Resources  # of one worker
     total: Sequence[Resources]  # of each node that answers
     free: Sequence[Resources]
-    limits: Resources  # the autoscaler's
+    can_grow: bool | None  # None: not yet known
     silent: list[str]  # the ids of nodes that Ray has not yet given up
 
     @classmethod
@@ -29,7 +29,7 @@ class Survey:
             silent = [node["NodeID"] for node, up in zip(nodes, pool.map(_answers, nodes), strict=True) if not up]
         nodes = [node for node in nodes if node["NodeID"] not in silent]
         total, unused = [node["Resources"] for node in nodes], [free.get(node["NodeID"], {}) for node in nodes]
-        return cls(needs, total, unused, ray_train_private.autoscaler_limits(), silent)
+        return cls(needs, total, unused, ray_train_private.has_autoscaler(), silent)
 
     @property
     def room(self) -> int:
@@ -41,22 +41,12 @@ class Survey:
         """If nothing else ran."""
         return self._fitting(self.total)
 
-    @property
-    def can_grow(self) -> bool:
-        return self._fitting([self.limits]) > self._fitting([self._sum(self.total)])
-
-    @property
-    def ceiling(self) -> int:
-        """If nothing else ran, and the autoscaler added all that it may."""
-        return self._fitting([self.limits]) if self.can_grow else self.capacity
-
     def describe(self, workers: int) -> str:
         nodes = f"{len(self.total)} node{'s' * (len(self.total) != 1)}"
-        growth = f" The autoscaler may grow it to {self._words(self.limits)}." if self.can_grow else ""
         return (
             f"Asked for {workers} worker{'s' * (workers != 1)} with {self._words(self.needs)} each. Ray has "
             f"{self._words(self._sum(self.total))} on {nodes}, of which {self._words(self._sum(self.free))} are free: "
-            f"room for {self.room}.{growth}"
+            f"room for {self.room}."
         )
 
     def _fitting(self, nodes: Iterable[Resources]) -> int:
@@ -86,15 +76,17 @@ class Demand:
     """Shows an autoscaler that workers are wanted. `request_resources` would replace another job's request."""
 
     def __init__(self) -> None:
-        self._group: PlacementGroup | None = None
+        self._groups: list[PlacementGroup] = []
 
-    def show(self, survey: Survey, workers: int) -> None:
-        if self._group is None and survey.can_grow and workers > survey.room:
-            self._group = placement_group([dict(survey.needs)] * workers)
-        elif self._group and self._group.wait(0.1):
-            self.withdraw()  # the nodes have come, and the workers need what this holds
+    def show(self, survey: Survey, workers: int, at_a_time: int) -> bool:
+        """An autoscaler adds room for `at_a_time` workers, or for none. True once some has come, and is left free."""
+        if not self._groups and survey.can_grow:
+            self._groups = [placement_group([dict(survey.needs)] * at_a_time) for _ in range(workers // at_a_time)]
+        elif any(group.wait(0.02) for group in self._groups):
+            self.withdraw()
+            return True
+        return False
 
     def withdraw(self) -> None:
-        if self._group:
-            remove_placement_group(self._group)
-        self._group = None
+        while self._groups:
+            remove_placement_group(self._groups.pop())

@@ -16,7 +16,7 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from raygrad.cluster import hub, ray_train_private
+from raygrad.cluster import hub
 from raygrad.cluster.actors import ActorLink
 from raygrad.cluster.connection import connected
 from raygrad.cluster.console import Console
@@ -31,7 +31,9 @@ from raygrad.log import logger
 
 _CLOSING_SECONDS = 10.0
 _SETTLING_SECONDS = 5.0  # Ray takes a moment to count the last group's resources as free
+_REPORTING_SECONDS = 20.0  # on a cluster that has just started, until it is known to have an autoscaler or none
 _GROWING_SECONDS = 60.0
+_FREEING_SECONDS = 2.0  # until the room that was held for the autoscaler to see counts as free
 _MOST_FALSE_STARTS = 3
 
 
@@ -61,17 +63,22 @@ def run_workers(train: Callable[[], Any], plan: Plan, request: Request) -> Outco
         embedded = stack.enter_context(connected(request.address, max(cores, local_share * request.most_workers)))
         scratch = embedded or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raygrad-")))
         interrupts = Interrupts(request.stop_seconds)
-        use_gpu = request.use_gpu
-        if use_gpu is None:
-            use_gpu = bool(ray.cluster_resources().get("GPU") or ray_train_private.autoscaler_limits().get("GPU"))
+        use_gpu = "GPU" in ray.cluster_resources() if request.use_gpu is None else request.use_gpu
         needs = {"CPU": local_share if embedded else request.cpus_per_worker or 1} | ({"GPU": 1} if use_gpu else {})
-        if (survey := Survey.take(needs)).ceiling < request.least_workers:
-            raise LaunchError(f"{survey.describe(request.least_workers)} Ask for less, or add nodes.")
+        _check_possible(needs, request.least_workers, patience=0 if embedded else _REPORTING_SECONDS)
         job = Job(function, plan, use_gpu, request.env, Directory.current(), ActorLink(), hub.start(), Console())
         stack.callback(ray.kill, job.hub)
         stack.callback(job.link.close, _CLOSING_SECONDS)
         stack.callback((demand := Demand()).withdraw)
         return _Supervisor(job, request, needs, interrupts, demand).run(scratch, embedded is not None)
+
+
+def _check_possible(needs: dict[str, int], workers: int, patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while (survey := Survey.take(needs)).capacity < workers and not survey.can_grow:
+        if survey.can_grow is False or time.monotonic() >= deadline:
+            raise LaunchError(f"{survey.describe(workers)} Ask for less, or add nodes.")
+        time.sleep(0.5)
 
 
 @dataclass
@@ -123,7 +130,8 @@ class _Supervisor:
                     awaited = "the autoscaler" if survey.can_grow else "nodes to join or to come free"
                     logger.info("%s Waiting for %s, %g minutes at most.", state, awaited, self.request.wait_minutes)
                     said = state
-                self.demand.show(survey, least)
+                if self.demand.show(survey, least, at_a_time=least):
+                    time.sleep(_FREEING_SECONDS)
             time.sleep(min(2.0, 0.1 + waited / 10))
 
     def _follow(self, group: Group, size: int) -> None:
@@ -144,11 +152,13 @@ class _Supervisor:
                     logger.info("Stopping with a checkpoint, within %g s. Ctrl-C stops at once.", interrupts.seconds)
                 if missing and group.is_training and not growing and time.monotonic() > next_look:
                     survey, next_look = Survey.take(self.needs), time.monotonic() + _GROWING_SECONDS
-                    self.demand.show(survey, min(missing, survey.ceiling - size))
                     if growing := survey.room > 0:
                         self.job.console.end_line()
                         logger.info("There is room for more workers: saving a checkpoint, to go on with them.")
+                    elif self.demand.show(survey, missing, at_a_time=1):
+                        next_look = time.monotonic() + _FREEING_SECONDS
         finally:
+            self.demand.withdraw()  # or it would take the room that this group leaves
             group.abort()
 
     def _say_farewell(self, group: Group) -> None:

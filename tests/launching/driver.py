@@ -17,7 +17,7 @@ import raygrad
 def wait_at_gate(gates, trainer):
     (gates / f"reached-{trainer.global_step}").touch()
     while (gates / str(trainer.global_step)).exists():
-        time.sleep(0.02)
+        time.sleep(0.05)
 
 
 def die_in_a_migration(sign):

@@ -73,6 +73,7 @@ def test_a_request_that_the_cluster_cannot_meet_fails_at_once(cluster, tmp_path)
     program = cluster.head.start(*driver(tmp_path, address=f"{cluster.head.address}:6379", num_workers=3), cwd=tmp_path)
     assert program.wait() == 1
     assert "Asked for 3 workers with 1 CPU each. Ray has 2 CPU on 2 nodes" in program.output
+    assert "Waiting" not in program.output
 
 
 def test_an_elastic_run_on_an_object_store_with_no_shared_directory(cluster, tmp_path):

@@ -123,9 +123,6 @@ def test_two_launches_cannot_share_a_folder(tmp_path):
 
 def test_room_is_counted_node_by_node():
     nodes = [{"CPU": 6, "GPU": 4}, {"CPU": 16, "GPU": 1}]
-    fixed = Survey({"CPU": 4, "GPU": 1}, nodes, [nodes[0], {"CPU": 16}], {"CPU": 22, "GPU": 5}, [])
-    assert (fixed.room, fixed.capacity, fixed.ceiling, fixed.can_grow) == (1, 2, 2, False)
+    fixed = Survey({"CPU": 4, "GPU": 1}, nodes, [nodes[0], {"CPU": 16}], False, [])
+    assert (fixed.room, fixed.capacity) == (1, 2)
     assert "Asked for 3 workers with 4 CPU and 1 GPU each. Ray has 22 CPU and 5 GPU on 2 nodes" in fixed.describe(3)
-    growing = Survey(fixed.needs, nodes, nodes, {"CPU": 64, "GPU": 8}, [])
-    assert growing.ceiling == 8
-    assert "may grow it to 64 CPU and 8 GPU" in growing.describe(3)
