@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.programs import PYTHONPATH, SITE, Program, wait_for
+from tests.programs import REPOSITORY, SITE, Program, wait_for
 
 # Ray finds a node's address by way of a public DNS server's.
 _OWN_ADDRESS = """import ray._private.services as services
@@ -33,7 +33,7 @@ class Host:
             "HOME": home,
             "RAY_TMPDIR": home,
             "GLOO_SOCKET_IFNAME": "eth0",
-            "PYTHONPATH": PYTHONPATH,
+            "PYTHONPATH": os.environ.get("PYTHONPATH", str(REPOSITORY)),
         }
 
     def enter(self, cwd="/"):
@@ -49,12 +49,13 @@ class Host:
         (home / "token").write_text("0" * 64)
         (home / "hosts").write_text("127.0.0.1 localhost\n" + "".join(f"192.0.2.{n} host-{n}\n" for n in range(1, 9)))
         (home / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
-        site = (SITE / "sitecustomize.py").read_text() + _OWN_ADDRESS.format(self.address)
-        (home / "sitecustomize.py").write_text(site)
+        # Python runs only the first sitecustomize on its path. The benchmark goes without the tests' own.
+        hidden = (SITE / "sitecustomize.py").read_text() if str(SITE) in self.env["PYTHONPATH"] else ""
+        (home / "sitecustomize.py").write_text(hidden + _OWN_ADDRESS.format(self.address))
         self.shell(f"for name in hosts nsswitch.conf; do mount --bind {home}/$name /etc/$name; done")
         del self.env["GLOO_SOCKET_IFNAME"]  # launch has to find it
         self.env |= {
-            "PYTHONPATH": f"{home}:{PYTHONPATH}",
+            "PYTHONPATH": f"{home}:{self.env['PYTHONPATH']}",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(home / "token"),

@@ -53,7 +53,7 @@ class _Settled(LightningCLI):
         theirs = given.get("parser_kwargs") or {}
         options = {name: value for name, value in theirs.items() if name not in LightningCLI.subcommands()}
         options |= theirs.get("fit", {}) | {"prog": "raygrad fit CONFIG", "description": "Train on Ray."}
-        ours = {
+        ours: dict[str, Any] = {
             "parser_class": fit_parser.Parser,
             "parser_kwargs": options | {"exit_on_error": False},
             "save_config_callback": None,  # the run folder has it

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,8 +14,10 @@ import pytest
 import torch
 
 import raygrad
+from raygrad.cluster import work
 from raygrad.cluster.interrupts import Interrupts
 from raygrad.cluster.room import Survey
+from raygrad.cluster.worker import Plan
 from raygrad.store.claim import claimed
 from raygrad.store.manifest import Manifest
 from raygrad.store.storage import Storage
@@ -114,6 +117,17 @@ def test_each_further_ctrl_c_waits_less_and_a_repeated_sigterm_changes_nothing(m
 def test_bad_arguments_are_named_before_ray_starts(options, words, tmp_path):
     with pytest.raises(raygrad.ConfigurationError, match=words):
         raygrad.launch(print, **{"storage_path": tmp_path} | options)
+
+
+def test_a_function_that_cannot_be_sent_is_refused(tmp_path):
+    with pytest.raises(raygrad.ConfigurationError, match="inside the function"):
+        raygrad.launch(partial(print, threading.Lock()), storage_path=tmp_path)
+
+
+def test_a_worker_that_sees_only_a_folder_of_the_same_name_is_refused(monkeypatch, tmp_path):
+    monkeypatch.setattr(work, "_SIGHTING_SECONDS", 0)
+    with pytest.raises(raygrad.ConfigurationError, match="storage_path that all nodes share"):
+        work._check_storage(Plan("id", "host", 1, Storage(tmp_path), None, None, 1))
 
 
 def test_two_launches_cannot_share_a_folder(tmp_path):
