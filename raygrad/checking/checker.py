@@ -6,9 +6,10 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from raygrad.checking.config import GradientCheckConfig
-from raygrad.checking.functions import Function, check_function, gradient_function
+from raygrad.checking.functions import check_function, gradient_function
 from raygrad.checking.modules import check_module
 from raygrad.checking.result import GradientCheckResult
+from raygrad.checking.wrapped import Function
 from raygrad.errors import ConfigurationError
 
 
@@ -16,8 +17,9 @@ class GradientChecker:
     """Compares analytic gradients with finite differences.
 
     An `input` is a tensor, an array, numbers (passed on as a float64 tensor), or a tuple of arguments of which the
-    floating-point tensors and arrays are checked. An analytical derivative is its values, a function that takes the
-    same arguments and gives them, or None for autograd's. With several inputs it is a tuple, one for each.
+    floating-point tensors and arrays are checked; if some tensors require a gradient, the other tensors are constants.
+    An analytical derivative is its values, a function that takes the same arguments and gives them, or None for
+    autograd's. With several inputs it is a tuple, one for each that is checked.
     """
 
     def __init__(self, config: GradientCheckConfig | None = None) -> None:

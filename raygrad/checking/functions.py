@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,68 +15,14 @@ from raygrad.checking.precision import Precision
 from raygrad.checking.result import Finding, GradientCheckResult, worst
 from raygrad.checking.snapshot import Snapshot
 from raygrad.checking.survey import Subject, Survey
-from raygrad.checking.tensors import Dice, coarsest, is_differentiable, name_of, norm, real, tensors_of
+from raygrad.checking.tensors import Dice, coarsest, is_differentiable, name_of, norm, real
 from raygrad.checking.trial import backpropagate
+from raygrad.checking.wrapped import Function, as_tensor
 from raygrad.errors import ConfigurationError
 
 MOST_ELEMENTS = 512  # that are checked one by one
 _SPREAD = 0.1  # of further points around the given one, relative to each value
-
-
-def as_tensor(value: Any, what: str) -> Tensor:
-    """Python's numbers become float64."""
-    if isinstance(value, Tensor):
-        return value
-    try:
-        if isinstance(value, list | tuple) and any(isinstance(one, Tensor) for one in value):
-            return torch.stack([as_tensor(one, what) for one in value])
-        array = np.array(value)
-        return torch.from_numpy(array.astype(np.float64) if array.dtype.kind in "iub" else array)
-    except (RuntimeError, TypeError, ValueError):
-        raise ConfigurationError(f"{what} must be numbers, an array or a tensor, not {value!r:.80}.") from None
-
-
-class Function:
-    """The user's function, as one from its differentiable arguments to a flat, real tensor.
-
-    Attributes:
-        point: The given values of those arguments, by name.
-    """
-
-    def __init__(self, function: Callable[..., Any], given: Any, names: Sequence[str] = ()) -> None:
-        if not callable(function):
-            raise ConfigurationError(f"function={function!r:.80} cannot be called.")
-        self.function, self.evaluations, self.gives_tensors = function, 0, False
-        several = isinstance(given, tuple) and any(isinstance(one, Tensor | np.ndarray) for one in given)
-        arguments = given if several else (given,)
-        names = names or [f"input{number if len(arguments) > 1 else ''}" for number in range(len(arguments))]
-        self._arguments = dict(zip(names, arguments, strict=True))
-        self.point = {
-            name: tensor.detach()
-            for name, one in self._arguments.items()
-            if isinstance(one, Tensor | np.ndarray) or not several
-            if is_differentiable(tensor := as_tensor(one, "input")) and tensor.numel()
-        }
-        if not self.point:
-            raise ConfigurationError("The input holds no floating-point number, so there is no gradient to check.")
-        if not all(one.isfinite().all() for one in self.point.values()):
-            raise ConfigurationError("The input holds a value that is not finite, where there is no gradient to check.")
-
-    def call(self, function: Callable[..., Any], values: Sequence[Tensor]) -> Any:
-        """On copies, which it may change. What was given as an array is passed as one."""
-        copies: dict[str, Any] = {name: one.clone() for name, one in zip(self.point, values, strict=True)}
-        copies |= {
-            name: one.detach().numpy() for name, one in copies.items() if isinstance(self._arguments[name], np.ndarray)
-        }
-        return function(*(self._arguments | copies).values())
-
-    def __call__(self, *values: Tensor) -> Tensor:
-        self.evaluations += 1
-        output = self.call(self.function, values)
-        several = isinstance(output, tuple | dict) and tensors_of(output, is_differentiable)
-        self.gives_tensors = bool(several) or isinstance(output, Tensor)
-        parts = several or [as_tensor(output, "What the function returns")]
-        return torch.cat([real(one).flatten() for one in parts])
+_NOISES = 3  # how many times the gradient's own rounding an error must be
 
 
 def check_function(
@@ -88,11 +34,11 @@ def check_function(
             f"points={config.points} needs the gradient as a function, not as values at one point."
         )
     dice, findings = Dice(config.seed), dict[str, Finding]()
-    state = Snapshot(function.function, devices=[one.device for one in function.point.values()])
+    state = function.snapshot()
     try:
         with torch.inference_mode(False), torch.enable_grad():
             for number in range(config.points):
-                values = [one.clone(memory_format=torch.contiguous_format) for one in function.point.values()]
+                values = [one.clone() for one in function.point.values()]  # with the strides that were given
                 for one in map(real, values) if number else ():
                     one.mul_(dice.normal(one).mul_(_SPREAD).exp_())  # signs stay, and with them most domains
                 result = _Point(function, values, state, config, dice, is_scalar).check(derivative)
@@ -101,14 +47,17 @@ def check_function(
     finally:
         state.restore()
     ordered = sorted(findings.values(), key=lambda one: -one.absolute_error if one.status == "failed" else math.inf)
-    return replace(result, findings=tuple(ordered), evaluations=function.evaluations)
+    notes = [f"Not checked, as they require no gradient: {', '.join(function.constants)}."] * bool(function.constants)
+    return replace(result, findings=tuple(ordered), notes=tuple(notes), evaluations=function.evaluations)
 
 
 def gradient_function(function: Function, config: GradientCheckConfig, with_weights: bool) -> Function:
     """Autograd's gradient as a function of the inputs and, if asked, of the gradient that reaches the output."""
-    state = Snapshot(function.function, devices=[one.device for one in function.point.values()])
-    output = function(*function.point.values())
-    state.restore()
+    state = function.snapshot()
+    try:
+        output = function(*function.point.values()).detach()
+    finally:
+        state.restore()
     if not with_weights:
         _require_scalar(output)
 
@@ -120,7 +69,9 @@ def gradient_function(function: Function, config: GradientCheckConfig, with_weig
         return torch.autograd.grad(output, inputs, weights, create_graph=True, materialize_grads=True)
 
     point = function.point | ({"grad_output": Dice(config.seed).weights(output)} if with_weights else {})
-    return Function(gradient, tuple(point.values()), list(point))
+    derived = Function(gradient, tuple(point.values()), list(point))
+    derived.constants, derived.held = function.constants, function.held
+    return derived
 
 
 def _require_scalar(output: Tensor) -> None:
@@ -131,6 +82,15 @@ def _require_scalar(output: Tensor) -> None:
 def _require_graph(output: Tensor) -> None:
     if not output.requires_grad:
         raise ConfigurationError("Autograd cannot follow the function from its input. Give the gradient yourself.")
+
+
+def _unless_rounding(finding: Finding, noise: Tensor, name: str, dtype: torch.dtype) -> Finding:
+    """`noise` is that of the input called `name`. The finding is on all of it, or on one element."""
+    size = norm(noise) if finding.name == name else norm(noise, math.inf)
+    if finding.status != "failed" or finding.absolute_error > _NOISES * size:
+        return finding
+    reason = f"rounding in {name_of(dtype)} may explain it: {finding.reason}"
+    return Finding(finding.name, "undetermined", reason=reason)
 
 
 class _Point:
@@ -159,7 +119,7 @@ class _Point:
     def check(self, derivative: Any) -> GradientCheckResult:
         if not self._output.isfinite().all():
             return GradientCheckResult.unknown("the function", "it is not finite at this point")
-        gradients, gradient_dtype = self._autograd() if derivative is None else self._given(derivative)
+        gradients, gradient_dtype = self._analytic(derivative, self._values)
         values, precision = self._widest()
         named = zip(self._function.point, values, gradients, strict=True)
         subjects = {name: Subject.of(one, gradient) for name, one, gradient in named}
@@ -172,19 +132,36 @@ class _Point:
         survey.largest = max(survey.largest, self._change_nearby(survey))
         if survey.gradient_dtype == torch.float64:
             survey.floor = 1e-7  # an element is cheap to resolve, even that far below the largest
-        findings = [finding for name in subjects for finding in self._check_input(survey, name)]
-        return GradientCheckResult(tuple(findings), name_of(survey.dtype))
+        findings = {name: list(self._check_input(survey, name)) for name in subjects}
+        can_repeat = derivative is None or callable(derivative)
+        if can_repeat and any(one.status == "failed" for some in findings.values() for one in some):
+            for name, noise in zip(subjects, self._noise_in(gradients, derivative, survey.gradient_dtype), strict=True):
+                findings[name] = [_unless_rounding(one, noise, name, survey.gradient_dtype) for one in findings[name]]
+        return GradientCheckResult(tuple(one for some in findings.values() for one in some), name_of(survey.dtype))
 
-    def _autograd(self) -> tuple[list[Tensor], torch.dtype]:
-        leaves = [one.clone().requires_grad_() for one in self._values]
+    def _noise_in(self, gradients: list[Tensor], derivative: Any, dtype: torch.dtype) -> list[Tensor]:
+        """What rounding can do to the analytic gradients: their change when each input moves by its last bit."""
+        shaken = [one.clone() for one in self._values]
+        for one in map(real, shaken):
+            one.mul_(1 + self._dice.normal(one).sign() * torch.finfo(dtype).eps)
+        others = gradients
+        with contextlib.suppress(ArithmeticError, RuntimeError, ValueError):  # outside its domain
+            others, _ = self._analytic(derivative, shaken)
+        return [(real(one) - real(other)).nan_to_num(0, 0, 0) for one, other in zip(gradients, others, strict=True)]
+
+    def _analytic(self, derivative: Any, point: list[Tensor]) -> tuple[list[Tensor], torch.dtype]:
+        return self._autograd(point) if derivative is None else self._given(derivative, point)
+
+    def _autograd(self, point: list[Tensor]) -> tuple[list[Tensor], torch.dtype]:
+        leaves = [one.clone().requires_grad_() for one in point]
         output = self._evaluate(leaves)
         if not self._function.gives_tensors:
             _require_graph(output)
         return backpropagate(output @ self._weights, leaves), coarsest(one.dtype for one in (*leaves, output))
 
-    def _given(self, derivative: Any) -> tuple[list[Tensor], torch.dtype]:
+    def _given(self, derivative: Any, point: list[Tensor]) -> tuple[list[Tensor], torch.dtype]:
         self._state.restore()
-        given = self._function.call(derivative, self._values) if callable(derivative) else derivative
+        given = self._function.call(derivative, point) if callable(derivative) else derivative
         parts = given if len(self._values) > 1 and isinstance(given, list | tuple) else [given]
         parts = [as_tensor(one, "The analytical gradient").detach() for one in parts]
         outputs, gradients = self._output.numel(), []
@@ -218,7 +195,8 @@ class _Point:
         directions = {name: self._dice.normal(one.values).abs() * one.scale for name, one in survey.subjects.items()}
         with survey.moving(directions) as loss:
             change = abs(loss(side * 1e-3) - survey.at_zero) / 1e-3
-        return change if math.isfinite(change) else 0.0
+        # All elements have moved the same way, so their effects add up, where a gradient's size is their L2 norm.
+        return change / math.sqrt(sum(map(Tensor.numel, directions.values()))) if math.isfinite(change) else 0.0
 
     def _check_input(self, survey: Survey, name: str) -> Iterator[Finding]:
         count = survey.subjects[name].values.numel()
@@ -235,7 +213,8 @@ class _Point:
         place = tuple(map(int, np.unravel_index(index, subject.values.shape)))
         direction = torch.zeros_like(subject.values)
         direction[place] = 1
-        yardstick = survey.yardstick(name, abs(subject.gradient[place].item()))
+        peak = norm(subject.gradient, math.inf) / subject.size if 0 < subject.size < math.inf else 1.0
+        yardstick = survey.yardstick(name, abs(subject.gradient[place].item()), peak)
         finding = survey.check_along(name, direction, yardstick, abs(subject.values[place].item()) or subject.scale)
         return replace(finding, name=f"{name}{list(place)}" if place else name)
 

@@ -96,6 +96,9 @@ class Snapshot:
             setattr(module, name, stand_ins.get(id(one), one) if stand_ins else one)
         for array, values in self._arrays:
             np.copyto(array, values)
+        self.restore_generators()
+
+    def restore_generators(self) -> None:
         for (_, put), state in zip(self._generators, self._states, strict=True):
             put(state)
 

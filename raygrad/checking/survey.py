@@ -112,10 +112,11 @@ class Survey:
                 step = min(step, line.step_for(yardstick.wanted() / 30))
             return judge(name, line, step, self._analytic(directions), yardstick)
 
-    def yardstick(self, name: str, size: float | None = None) -> Yardstick:
+    def yardstick(self, name: str, size: float | None = None, share: float = 1.0) -> Yardstick:
+        """For a part of the tensor: its `size`, and the `share` of the tensor's floor that holds for it."""
         subject = self.subjects[name]
         size = subject.size if size is None else size
-        return Yardstick.of(size, self.largest / subject.scale, self.gradient_dtype, self._config, self.floor)
+        return Yardstick.of(size, share * self.largest / subject.scale, self.gradient_dtype, self._config, self.floor)
 
     def _direction(self, name: str, number: int) -> Tensor:
         """First the gradient's own, along which a wrong factor shows best; then random ones."""

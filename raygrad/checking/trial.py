@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from raygrad.checking.config import GradientCheckConfig
+from raygrad.checking.draws import SameDraws
 from raygrad.checking.precision import Precision
 from raygrad.checking.snapshot import Snapshot
 from raygrad.checking.tensors import coarsest
@@ -17,6 +18,9 @@ from raygrad.checking.torch_private import is_spectral_norm
 from raygrad.errors import ConfigurationError
 
 Hooks = Callable[[], contextlib.AbstractContextManager[Any]]
+
+# What a backward pass starts from. At 1, a loss that ignores `grad_output` would be right, until gradients accumulate.
+_GRAD_OUTPUT = 0.5
 
 
 class Trial:
@@ -26,7 +30,8 @@ class Trial:
 
     Attributes:
         parameters: The copies of those that are trained.
-        is_quiet: Whether modules that keep no statistics are in eval mode, which turns dropout off.
+        is_quiet: Whether modules that keep no statistics are in eval mode, which turns dropout off,
+            and draws are the same in any dtype where they can be.
     """
 
     def __init__(
@@ -38,7 +43,7 @@ class Trial:
         config: GradientCheckConfig,
     ) -> None:
         self.module, self._loss_fn, self._trusts_detach = module, loss_fn, config.trust_detach
-        self.is_quiet = False
+        self.is_quiet, self._original = False, original
         stand_ins: dict[int, Tensor] = {}
         self._precision = Precision(dtype, stand_ins)
         stand_ins |= {key: self._copy(tensor) for key, tensor in original.tensors.items()}
@@ -116,7 +121,8 @@ class Trial:
         """Always with gradients: code may differ without them, and a loss may hold a gradient penalty."""
         self._precision.rewind()
         torch.clear_autocast_cache()
-        with torch.enable_grad(), self._precision:
+        draws = SameDraws(self._state, self._original) if self.is_quiet else contextlib.nullcontext()
+        with torch.enable_grad(), draws, self._precision:
             yield
 
     def _compute(self) -> Tensor:
@@ -131,7 +137,7 @@ def backpropagate(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
     """Leaves every `.grad` as it was. It starts from an edge, as a tensor would turn a Precision off for the pass."""
     found: Sequence[Tensor | None] = [None] * len(leaves)
     if loss.requires_grad:
-        root, seed = [get_gradient_edge(loss)], [torch.ones_like(loss)]
+        root, seed = [get_gradient_edge(loss)], [torch.full_like(loss, _GRAD_OUTPUT)]
         nodes = _nodes_behind(root[0].node)
         if any("Checkpoint" in node.name() for node in nodes):  # the reentrant kind refuses `autograd.grad`
             before = {one: one.grad for one in (*leaves, *(n.variable for n in nodes if hasattr(n, "variable")))}
@@ -145,8 +151,12 @@ def backpropagate(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
                     one.grad = gradient
         else:
             found = torch.autograd.grad(root, [get_gradient_edge(one) for one in leaves], seed, allow_unused=True)
-    pairs = zip(leaves, found, strict=True)
-    return [torch.zeros_like(leaf) if one is None else one.detach().to_dense() for leaf, one in pairs]
+    waiting = list(reversed(found))  # each is freed as soon as it is scaled
+    del found
+    return [
+        torch.zeros_like(leaf) if (last := waiting.pop()) is None else last.detach().to_dense() / _GRAD_OUTPUT
+        for leaf in leaves
+    ]
 
 
 def _nodes_behind(root: Any) -> set[Any]:

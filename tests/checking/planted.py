@@ -110,6 +110,20 @@ class CoarseInside(torch.autograd.Function):
         return grad * (1 - ctx.saved_tensors[0] ** 2) * ctx.factor, None
 
 
+class SquaredError(torch.autograd.Function):
+    """Gives its target no gradient. If `is_deaf`, it ignores the gradient that reaches it."""
+
+    @staticmethod
+    def forward(ctx, x, target, is_deaf=False):
+        ctx.save_for_backward(x - target)
+        ctx.is_deaf = is_deaf
+        return (x - target).square().sum()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0] * (1 if ctx.is_deaf else grad), None, None
+
+
 class Apply(nn.Module):
     def __init__(self, function):
         super().__init__()

@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 from torch.autograd import gradcheck, gradgradcheck
 
 from raygrad import ConfigurationError, GradientCheckConfig, GradientChecker
-from tests.checking.planted import FAULTS, mix
+from tests.checking.planted import FAULTS, SquaredError, mix
 
 CHECKER = GradientChecker()
 
@@ -173,6 +174,51 @@ def test_second_order():
     assert CHECKER.check_second_order(rosenbrock, [1.0, 1.0], [[802, -400], [-400, 202]]).failures == ["input[1]"]
 
 
+@pytest.mark.parametrize("is_deaf", [False, True])
+def test_a_loss_may_leave_out_its_target_but_not_its_grad_output(is_deaf):
+    inputs = (*doubles(3), torch.ones(3, dtype=torch.float64), is_deaf)
+    result = CHECKER.check_scalar_function(SquaredError.apply, inputs)
+    assert result.passed == gradcheck(SquaredError.apply, inputs, raise_exception=False) != is_deaf
+    assert "no gradient: input1." in str(result)
+
+
+def test_a_kernel_gets_the_strides_that_were_given():
+    def misreading(x):
+        return x.as_strided(x.shape, (x.shape[1], 1)).cos()
+
+    [point] = doubles((3, 4))
+    statuses = [CHECKER.check_scalar_function(lambda x: x.sin().sum(), x, misreading).status for x in (point, point.T)]
+    assert statuses == ["passed", "failed"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "count", "factor"), [(torch.float32, 10**6, 1.01), (torch.float16, 200, 1.03), (torch.bfloat16, 200, 1.1)]
+)
+def test_the_tolerance_does_not_grow_with_the_input(dtype, count, factor):
+    check = partial(CHECKER.check_scalar_function, lambda x: x.square().sum(), torch.linspace(1, 1.1, count).to(dtype))
+    assert [check(lambda x, by=by: 2 * by * x).status for by in (1, factor)] == ["passed", "failed"]
+
+
+def test_rounding_in_the_gradient_itself_is_no_failure():
+    check = partial(CHECKER.check_scalar_function, lambda x: x.softmax(1).sum(), doubles((4, 7))[0].float())
+    assert (check().status, "rounding in float32" in str(check())) == ("undetermined", True)
+    assert check(torch.ones_like).status == "failed"
+    assert CHECKER.check_vector_function(lambda x: (x @ x.T).sin(), doubles((6, 8))[0].bfloat16()).failures == []
+
+
+def test_an_array_of_indices_and_a_list_of_outputs():
+    assert CHECKER.check_vector_function(lambda x, at: [x[at], x.sum()], (torch.ones(3), np.array([0, 2]))).passed
+
+
+@pytest.mark.parametrize("check", [CHECKER.check_vector_function, CHECKER.check_second_order])
+def test_running_statistics_are_put_back(check):
+    layer, [point] = nn.BatchNorm1d(2).double(), doubles((3, 2))
+    for function in (layer, layer.forward, lambda x: layer(x), partial(nn.BatchNorm1d.forward, layer)):
+        assert check(function, point).passed
+    assert check(nn.functional.batch_norm, (point, layer.running_mean, layer.running_var, None, None, True)).passed
+    assert (layer.num_batches_tracked, layer.running_mean.tolist()) == (0, [0, 0])
+
+
 def test_a_random_function_that_changes_its_input_leaves_no_trace():
     point, state = torch.ones(6), torch.get_rng_state()
     assert CHECKER.check_vector_function(lambda x, p: torch.dropout(x.mul_(2), p, True), (point, 0.5)).passed
@@ -188,6 +234,8 @@ def test_a_random_function_that_changes_its_input_leaves_no_trace():
         (lambda: CHECKER.check_scalar_function(torch.sum, []), "no floating-point"),
         (lambda: CHECKER.check_scalar_function(torch.sum, [math.nan]), "not finite"),
         (lambda: CHECKER.check_scalar_function(torch.sum, "one"), "must be numbers"),
+        (lambda: CHECKER.check_vector_function(lambda x: x[:0], [1.0]), "returns no number"),
+        (lambda: CHECKER.check_vector_function(nn.LazyLinear(2), torch.ones(2)), "Run it once"),
         (lambda: checker(points=2).check_scalar_function(torch.sum, [1.0], [1.0]), "as a function"),
         (lambda: checker(scheme="centre"), "forward, backward, central, five-point"),
         (lambda: checker(step=0), "step=0"),

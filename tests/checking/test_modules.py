@@ -13,7 +13,17 @@ from torch.utils.checkpoint import checkpoint
 
 from raygrad import ConfigurationError, GradientCheckConfig, GradientChecker
 from tests.checking import layers
-from tests.checking.planted import FAULTS, Apply, CoarseInside, Custom, Model, OnlyIn, kinky, loss_on_a_batch
+from tests.checking.planted import (
+    FAULTS,
+    Apply,
+    CoarseInside,
+    Custom,
+    Model,
+    OnlyIn,
+    SquaredError,
+    kinky,
+    loss_on_a_batch,
+)
 
 MIDDLE = "blocks.1.middle"
 
@@ -168,6 +178,24 @@ def test_a_fault_in_the_models_own_dtype_alone_is_caught(dtype, factor):
         kernel = Apply(lambda x, by=by: with_gradient_times(by)(x) if x.dtype == dtype else x)
         result = check_between(nn.Sequential(kernel, nn.Dropout(0.1)), dtype)
         assert (result.status, result.place) == (status, place)
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.01), (torch.bfloat16, 1.5)])
+def test_noise_in_the_model_hides_no_fault_in_its_own_dtype(dtype, factor):
+    def noisy(x):
+        return torch.distributions.Normal(x[torch.randperm(8)], 1).rsample() + torch.randn_like(x)
+
+    for by, status in ((1, "passed"), (factor, "failed")):
+        kernel = Apply(lambda x, by=by: with_gradient_times(by)(x) if x.dtype == dtype else x)
+        assert check_between(nn.Sequential(kernel, Apply(noisy)), dtype).status == status
+    result = check_between(Apply(lambda x: x * torch.rand_like(x) + torch.randn_like(x)), dtype)
+    assert (result.status, "not compared" in str(result)) == ("passed", True)
+
+
+def test_a_loss_that_ignores_its_grad_output_fails():
+    module, data = nn.Linear(3, 2), torch.randn(4, 3)
+    right, wrong = (check(module, lambda m, d=is_deaf: SquaredError.apply(m(data), 1, d)) for is_deaf in (False, True))
+    assert (right.status, wrong.status, "the loss function" in wrong.explanation) == ("passed", "failed", True)
 
 
 def test_what_cannot_be_determined_says_so_and_does_not_pass():

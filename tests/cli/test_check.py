@@ -57,3 +57,8 @@ def test_the_configs_callback_gives_the_options(tmp_path, capsys):
     (tmp_path / "config.yaml").write_text(CONFIG.replace("max_epochs: 1", f"callbacks: [{callback}]"))
     main(["check", "config.yaml", "--model.fault=factor"])
     assert "passed: 17 checked" in capsys.readouterr().out
+
+
+def test_its_help_is_its_own(capsys):
+    main(["check", "--help"])
+    assert capsys.readouterr().out.startswith("usage: raygrad check CONFIG")
