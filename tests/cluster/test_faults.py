@@ -64,7 +64,10 @@ def assert_warned_once(messages, cause, dropped):
 def test_a_killed_process_is_replaced_and_the_statistics_go_on(victim, tmp_path):
     def kill(run):
         wait_for(lambda: any(run.folder.glob("latest/gradients*")) and len(run.gradients().norm_history) == 10)
+        its_relay = find("relay_process")
         find(victim).kill()
+        if "Actor" not in victim:  # or the run may be over before the relay has noticed
+            wait_for(lambda: not relay.processes.is_alive(its_relay))
 
     monitor, messages = train(tmp_path, {10: kill})
     assert len(monitor.run.history()) == len(monitor.run.gradients().norm_history) == BATCHES
