@@ -1,9 +1,11 @@
 """Long-lived gloo ranks, shared by the tests because starting one takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
 import socket
+import sys
 import traceback
 from multiprocessing.connection import wait
 
@@ -33,12 +35,18 @@ def _serve(rank, world_size, port, pipe):
     np.random.seed()
     multiprocessing.set_start_method("spawn", force=True)
     dist.init_process_group("gloo")
+    modules = 0
     while call := pickle.loads(pipe.recv_bytes()):
+        if len(sys.modules) > modules + 200:
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()  # or each full collection looks through all of torch and Lightning
         try:
             function, args, kwargs = call
             pipe.send_bytes(pickle.dumps((True, function(*args, **kwargs))))
         except BaseException:
             pipe.send_bytes(pickle.dumps((False, traceback.format_exc())))
+    gc.unfreeze()
     dist.destroy_process_group()
 
 

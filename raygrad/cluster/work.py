@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import time
 import traceback
 from collections.abc import Hashable
@@ -36,6 +37,7 @@ class Job:
     link: ActorLink
     hub: Any
     console: Console
+    argv: list[str] = field(default_factory=lambda: list(sys.argv))  # the driver's, as under torchrun
     shown_alerts: set[Hashable] = field(default_factory=set)  # the driver adds to it
 
 
@@ -67,6 +69,7 @@ def work(job: Job, meeting_file: str | None) -> bytes:
 
 def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     os.environ.update(job.env)
+    sys.argv[:] = job.argv
     job.link.join_node()
     _check_storage(job.plan)
     with processes.importing():

@@ -1,6 +1,7 @@
 """Training functions with no Lightning, which start sooner. As a program, it launches one that never ends."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +13,7 @@ def fail_and_then_halt(folder):
     import torch.distributed as dist
 
     with (folder / f"starts-{dist.get_rank()}").open("a") as starts:
-        print(os.environ["HOME"], Path.cwd(), os.environ["COLOUR"], file=starts)
+        print(os.environ["HOME"], Path.cwd(), os.environ["COLOUR"], sys.argv, file=starts)
     if not (folder / "failed").exists():
         dist.barrier()
         if dist.get_rank() == 1:

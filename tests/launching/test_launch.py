@@ -78,7 +78,7 @@ def test_a_failure_is_shown_by_its_own_traceback_and_retried_but_a_halt_is_not(t
     [failure] = said
     assert failure.startswith("Rank 1 on ")
     assert failure.endswith("ZeroDivisionError: the user's own mistake\nRestart 1 of 3.")
-    assert (tmp_path / "starts-0").read_text() == f"{Path.home()} {Path.cwd()} red\n" * 2
+    assert (tmp_path / "starts-0").read_text() == f"{Path.home()} {Path.cwd()} red {sys.argv}\n" * 2
 
 
 def test_a_killed_driver_leaves_nothing_running(scratch, tmp_path):
