@@ -18,6 +18,10 @@ lint: dev
 
 bench: .venv/.bench
 	for name in $(basename $(notdir $(wildcard benchmarks/bench_*.py))); do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.bench_migration_quality --seed 2
+	$(BIN)/python -m benchmarks.bench_migration_quality distilgpt2 --seed 2 --pairs adamw:lion adamw:sgd lion:adamw
+	$(BIN)/python -m benchmarks.bench_migration_cost --ranks 2
+	$(BIN)/python -m benchmarks.bench_migration_cost --ranks 2 --dtype bfloat16 adamw:adafactor adamw:muon muon:adamw
 
 dev: .venv/.dev
 

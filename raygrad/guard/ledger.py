@@ -36,7 +36,7 @@ class Account:
         return next(reversed(self.baselines.values()))
 
     def turn_to(self, setting: str) -> None:
-        self.baselines[setting] = self.baselines.pop(setting, None) or Baseline()
+        self.baselines[setting] = self.baselines.pop(setting, Baseline())
         if len(self.baselines) > _MOST_SETTINGS:
             del self.baselines[next(iter(self.baselines))]
 

@@ -141,7 +141,11 @@ def read_alerts(folder: Path, manifest: Manifest) -> list[Alert]:
 
 def histogram_counts(histograms: pa.Table) -> NDArray[np.int64]:
     """[rows, BINS]."""
-    return np.from_dlpack(pc.list_flatten(histograms["counts"]).combine_chunks()).reshape(-1, bins.BINS)
+    return (
+        np.from_dlpack(pc.list_flatten(histograms["counts"]).combine_chunks())
+        .reshape(-1, bins.BINS)
+        .astype(np.int64, copy=False)
+    )
 
 
 def newest_histograms(
