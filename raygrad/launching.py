@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from raygrad import arguments
 from raygrad.cluster import worker
 from raygrad.errors import ConfigurationError, LaunchError
 from raygrad.run import Run
@@ -80,13 +81,13 @@ def launch(
         raise ConfigurationError(f"launch takes the training function itself, and was given {train!r}.")
     _check_is_driver()
     least, most = _workers(num_workers)
-    for argument, value, lowest in (("max_failures", max_failures, -1), ("keep_checkpoints", keep_checkpoints, 1)):
-        _check_number(argument, value, lowest, whole=True)
-    for argument, count in (("cpus_per_worker", cpus_per_worker), ("checkpoint_steps", checkpoint_steps)):
-        _check_number(argument, 1 if count is None else count, 1, whole=True)
-    _check_number("checkpoint_minutes", 1 if checkpoint_minutes is None else checkpoint_minutes, 0.001)
-    _check_number("wait_minutes", wait_minutes, 0)
-    _check_number("stop_seconds", stop_seconds, 0)
+    arguments.required_count("max_failures", max_failures, least=-1)
+    arguments.required_count("keep_checkpoints", keep_checkpoints)
+    arguments.count("cpus_per_worker", cpus_per_worker)
+    arguments.count("checkpoint_steps", checkpoint_steps)
+    arguments.number("checkpoint_minutes", 1 if checkpoint_minutes is None else checkpoint_minutes, least=0.001)
+    arguments.number("wait_minutes", wait_minutes)
+    arguments.number("stop_seconds", stop_seconds)
     if resume and not name:
         raise ConfigurationError("resume=True needs the name of the run to go on with. Give name= too.")
 
@@ -128,10 +129,3 @@ def _workers(num_workers: Any) -> tuple[int, int]:
             f"num_workers={num_workers!r} cannot work: give a whole number of at least 1, or the least and the most."
         )
     return bounds[0], bounds[1]
-
-
-def _check_number(argument: str, value: Any, least: float, whole: bool = False) -> None:
-    if isinstance(value, bool) or not isinstance(value, int if whole else int | float) or not value >= least:
-        raise ConfigurationError(
-            f"{argument}={value!r} cannot work: give a {'whole ' * whole}number of at least {least}."
-        )

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 from typing_extensions import override
 
-from raygrad.callbacks import arguments
+from raygrad import arguments
 from raygrad.callbacks.either import Callback, is_a
 from raygrad.callbacks.gradient_check_reduction import ReductionWatch
 from raygrad.checking.alone import Alone

@@ -138,8 +138,8 @@ class Runner:
         trainer, index = self._trainer, trial.report.optimizer
         order = MigrationOrder(f"{trial.order_id}-rollback", trial.report.from_kind, optimizer=index)
         new, report = trainer.optimizers[index], trial.report
+        self._keepers[index].follow(new)
         if isinstance(trial.kept, Probation):
-            self._keepers[index].follow(new)
             replace_optimizer(trainer, new, old := trial.kept.roll_back(trainer.optimizers))
             self._keepers[index].note_switch(old, trial.kept.inverse_factors, list(trial.kept.schedulers))
             note = f"the weights and {report.from_kind} are back as they were at step {report.step}"

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
-from raygrad.callbacks import arguments
+from raygrad import arguments
 from raygrad.callbacks.base import RunCallback
 from raygrad.callbacks.recorder import Recorder
 from raygrad.callbacks.recording import GradientOptions, WeightOptions

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from raygrad.callbacks import arguments
+from raygrad import arguments
 from raygrad.callbacks.guarding import Guarding, GuardOptions
 from raygrad.callbacks.monitors import Monitor
 from raygrad.callbacks.recording import GradientOptions

@@ -19,6 +19,7 @@ def fit(arguments: list[str]) -> None:
         from raygrad.cli import fit_config  # Lightning is slow to import, and other commands need none
 
     job = fit_config.read(arguments)
+    del sys.argv[2:]  # workers get it, loggers upload it, and --launch.env may hold secrets
     result = launch(partial(job.script.fit, job.config), config=job.text, **job.launch)
     if result.run:
         print(f"Run folder: {result.run.folder}\nCheckpoint: {result.checkpoint}")

@@ -104,6 +104,9 @@ class Builder(LightningCLI):
         self.launch = args.pop("launch")
         self.config = Namespace(subcommand="fit", fit=args)
 
+    def _parse_ckpt_path(self) -> None:
+        """LightningCLI would let a checkpoint's hyperparameters replace those of the config that the run saves."""
+
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         """The launch decides on devices, and Lightning's DDP becomes ShardedStrategy with the same options."""
         written, built, me = self.config.fit.trainer.strategy, self.config_init.fit.trainer, worker.current()

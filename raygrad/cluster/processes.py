@@ -69,10 +69,12 @@ def environment(**variables: str) -> Iterator[None]:
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
     """For a process of raygrad's own. Over a quarter of the time to import Lightning goes on looking for garbage."""
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # not `disable`, which a user's module may call and mean
     try:
         yield
     finally:
         gc.freeze()
         gc.unfreeze()  # all is now in the oldest generation, without having been looked through
-        gc.enable()
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(*thresholds)

@@ -7,6 +7,8 @@ from typing import Any
 
 # How far, as a logarithm, a written rate may lie from the one before and still be the same schedule going on.
 _LEAST_SLACK, _MOST_SLACK = 0.02, 0.25
+# Calls of `follow` after a switch within which code that sets the rate on every step has done so.
+_PROMPT = 3
 
 Groups = Sequence[dict[str, Any]]
 
@@ -27,12 +29,15 @@ class CodeRates:
     pace: float = 1.0
     """The last change that the code made, as a ratio."""
     computed_anew: bool = False
+    looks: int = 0
+    """Calls of `follow` since the switch."""
 
     def factor(self, number: int) -> float:
         return self.factors[number if number < len(self.factors) else 0]
 
     def note_switch(self, factors: Sequence[float], groups: Groups) -> None:
         self.factors = [self.factor(number) * (factor or 1.0) for number, factor in enumerate(factors)]
+        self.looks = 0
         self.accept(groups)
 
     def accept(self, groups: Groups) -> None:
@@ -42,6 +47,7 @@ class CodeRates:
     def follow(self, groups: Groups) -> bool:
         """Rescale the rates that were computed anew since the last call. False if it is not sure that it did right."""
         rates, is_sure = rates_of(groups), True
+        self.looks += 1
         written = [number for number, (was, now) in enumerate(zip(self.last, rates, strict=False)) if was != now > 0]
         if written:
             was, now, factor = self.last[written[0]], rates[written[0]], self.factor(written[0])
@@ -56,11 +62,20 @@ class CodeRates:
         """Whether to rescale, and whether that is sure."""
         if not self.computed_anew and (math.isclose(factor, 1) or math.isclose(now, was * self.pace)):
             return False, True
-        if self.computed_anew or was <= 0:  # no multiple of 0 leaves it
+        if was <= 0:  # no multiple of 0 leaves it
             return True, True
         as_it_is, rescaled = (
             min(abs(math.log(rate / expected)) for expected in (was, was * self.pace)) for rate in (now, now * factor)
         )
+        # People multiply by round numbers. A rate that is computed anew makes one only if the factor does.
+        is_multiple = _is_round(now / was)
+        if (is_multiple and not _is_round(1 / factor)) or as_it_is <= _LEAST_SLACK < rescaled:
+            self.computed_anew = False
+            return False, True
+        if self.computed_anew:
+            return True, True
+        if is_multiple and self.looks > _PROMPT and as_it_is > rescaled:
+            return factor < 1, False
         if as_it_is <= rescaled:
             return False, as_it_is <= _MOST_SLACK
         self.computed_anew = rescaled <= min(_LEAST_SLACK + abs(math.log(self.pace)), _MOST_SLACK)
@@ -70,3 +85,7 @@ class CodeRates:
 def rates_of(groups: Groups) -> list[float]:
     """A rate in a tensor counts as 0, since reading it at each step would wait for the device."""
     return [float(group["lr"]) if isinstance(group.get("lr"), float | int) else 0.0 for group in groups]
+
+
+def _is_round(value: float) -> bool:
+    return math.isclose(value, float(f"{value:.4g}"), rel_tol=1e-12)

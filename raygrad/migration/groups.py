@@ -11,6 +11,7 @@ from raygrad.migration.adapter import Adapter
 from raygrad.migration.kinds import OptimizerKind
 from raygrad.migration.target import Target
 from raygrad.optim.muon import hidden_matrices, takes_muon
+from raygrad.optim.shardable import parameters_in
 
 CYCLE_KEYS = ("base_momentum", "max_momentum")
 """OneCycleLR and CyclicLR keep these in a group while they cycle its momentum."""
@@ -66,7 +67,7 @@ def _continue_cycle(old: dict[str, Any], group: dict[str, Any], adapter: Adapter
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return parameters_in(optimizer.param_groups)
 
 
 def find_matrices(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> set[int]:

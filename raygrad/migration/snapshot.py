@@ -13,7 +13,7 @@ from raygrad.optim.state_dicts import pack_groups
 
 
 class Snapshot:
-    """This rank's weights, buffers and optimizer state. Every rank takes and restores its own: no collectives.
+    """This rank's weights, buffers and optimizer state. Every rank takes and restores its own, with no collective.
 
     The groups' settings are no part of it, so a schedule goes on from where it is.
     """

@@ -30,7 +30,7 @@ def path_of(folder: Path, subject: str, attempt: int) -> Path:
 
 
 def encode_series(series: Mapping[int, NormSeries], names: Sequence[str]) -> bytes:
-    """A row for each optimizer, rank and name. A checkpoint holds these same bytes."""
+    """A row for each optimizer, rank and name."""
     tables = []
     for optimizer, one in series.items():
         rows, columns = np.indices(one.history.shape[:2]).reshape(2, -1)

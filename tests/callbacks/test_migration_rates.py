@@ -85,6 +85,31 @@ def test_any_steady_schedule_is_told_for_what_it_is(factor, pace, anew):
     assert groups[0]["lr"] == pytest.approx(factor * pace**8)
 
 
+def followed(factor, write):
+    """The last rate of 30 steps with a switch at step 4, and whether each was sure."""
+    groups, rates, is_sure = [{"lr": 1.0}], CodeRates(), True
+    rates.accept(groups)
+    for step in range(1, 31):
+        if step == 4:
+            groups[0]["lr"] *= factor
+            rates.note_switch([factor], groups)
+        groups[0]["lr"] = write(groups[0]["lr"], step)
+        is_sure &= rates.follow(groups)
+    return groups[0]["lr"], is_sure
+
+
+@pytest.mark.parametrize(("factor", "cut"), [(10, 0.1), (2, 0.5), (0.294, 0.3), (9.87, 0.1)])
+def test_cuts_by_hand_are_not_undone_by_a_factor_that_looks_like_them(factor, cut):
+    rate, _ = followed(factor, lambda lr, step: lr * cut if step % 10 == 0 else lr)
+    assert rate == pytest.approx(factor * cut**3)
+
+
+@pytest.mark.parametrize(("factor", "decay"), [(0.294, 0.999), (10, 0.999), (0.294, 0.5)])
+def test_a_warm_up_that_is_computed_anew_may_give_way_to_a_decay(factor, decay):
+    rate, is_sure = followed(factor, lambda lr, step: 1 + step / 70 if step <= 7 else lr * decay)
+    assert (rate, is_sure) == (pytest.approx(factor * 1.1 * decay**23), True)
+
+
 @pytest.mark.parametrize("step", [2, 10])
 def test_weight_averaging_anneals_to_a_rescaled_rate_also_after_a_resume(tmp_path, step):
     def run(how, *callbacks, **options):

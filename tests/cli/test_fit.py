@@ -81,6 +81,12 @@ def test_devices_are_counted_as_lightning_does(devices, workers, monkeypatch, tm
     assert read(content, tmp_path).launch["num_workers"] == workers
 
 
+def test_the_config_and_not_the_checkpoint_gives_the_models_settings(tmp_path):
+    torch.save({"hyper_parameters": {"lr": 0.5}}, path := tmp_path / "old.ckpt")
+    fitted = built(read(CLEAN, tmp_path, "--model.lr=0.25", f"--ckpt_path={path}"))
+    assert (fitted.model.lr, str(fitted.ckpt_path)) == (0.25, str(path))
+
+
 def test_the_gpu_configs_build_a_trainer_and_ask_for_gpus():
     small = ["--model.layers=1", "--model.width=12"]
     job = fit_config.read([str(CONFIGS / "gpu_node.yaml"), str(CONFIGS / "cluster.yaml"), *small])

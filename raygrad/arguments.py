@@ -1,4 +1,4 @@
-"""Checks of the callbacks' arguments. Each returns the value that it was given."""
+"""Checks of arguments. Each returns the value that it was given."""
 
 import numbers
 from collections.abc import Callable
@@ -16,12 +16,12 @@ def number(name: str, value: float, least: float = 0, above: float | None = None
 
 
 def count(name: str, value: int | None) -> int | None:
-    return None if value is None else required_count(name, value, ", or None")
+    return None if value is None else required_count(name, value, otherwise=", or None")
 
 
-def required_count(name: str, value: int, otherwise: str = "") -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < 1:
-        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least 1{otherwise}.")
+def required_count(name: str, value: int, least: int = 1, otherwise: str = "") -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or value < least:
+        raise ConfigurationError(f"{name}={value!r} cannot work: give a whole number of at least {least}{otherwise}.")
     return value
 
 
