@@ -90,8 +90,7 @@ METHODS = {
 def train(method, fault, seed):
     """The validation loss, and what a SpikeGuard did."""
     warnings.simplefilter("ignore")
-    for name in ("lightning.pytorch", "raygrad"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     L.seed_everything(seed, verbose=False)
     text = passages(65)
     text = text[torch.randperm(len(text))]

@@ -45,7 +45,9 @@ class Account:
         self.skips = self.skips + 1 if outcome.is_skipped else 0
         spikes, self.spikes = self.spikes, self.spikes + math.isfinite(outcome.norm) if outcome.is_bad else 0
         if not outcome.is_bad:
-            self.baseline.add(outcome.norm, outcome.samples)
+            self.baseline.add(
+                outcome.norm, outcome.samples, float(outcome.losses.max()) if outcome.has_loss else math.nan
+            )
         elif outcome.sets_level(spikes + 1 >= patience):
             self.start_over()
         if self.skips >= patience:

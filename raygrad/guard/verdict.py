@@ -86,7 +86,9 @@ class Verdict:
         spike: Tensor | float = limits.spike
         if limits.samples:  # a small batch, as an epoch's last may be, has a larger norm
             spike = (limits.samples / pool[SAMPLES]).nan_to_num(posinf=1).clamp(min=1).sqrt() * spike
-        is_bad = ~(norm <= spike)
+        losses = pool[PER_RANK + LOSS :: 3]
+        # Garbage in a batch may raise the norm no more than a hard batch does, but it raises the loss far more.
+        is_bad = ~(norm <= spike) | ((norm > spike / 2) & (losses.nan_to_num(-math.inf, -math.inf).max() > limits.loss))
         skip = ~norm.isfinite() if clips else is_bad
         self.skip = skip.float()
         self.factor = self.norm_after = None
@@ -98,7 +100,7 @@ class Verdict:
         is_overflow = torch.zeros_like(is_bad)
         self._scale = None
         if scale is not None:  # down at 1, the scale cannot be the cause
-            losses_are_finite = pool[PER_RANK + LOSS :: 3].isfinite().all()
+            losses_are_finite = losses.isfinite().all()
             is_overflow = ~norm.isfinite() & losses_are_finite & (scale.reshape(()) > 1)
             self.is_spoilt &= ~is_overflow
             self._scale = losses_are_finite, scale

@@ -63,9 +63,9 @@ def test_the_rank_at_fault(norm, own, losses, culprit):
     assert outcome.culprit == culprit
 
 
-def verdict_on(norm, samples=64, clips=False):
-    pool = Evidence(norm**2, norm**2, samples, 1, 0.0, 1.0, 0).pooled(0, 1, CPU)
-    return Verdict(pool, 0, Limits(1.0, 4.0, 64), clips, math.inf, None)
+def verdict_on(norm, samples=64, clips=False, loss=1.0):
+    pool = Evidence(norm**2, norm**2, samples, 1, 0.0, loss, 0).pooled(0, 1, CPU)
+    return Verdict(pool, 0, Limits(1.0, 4.0, 64, 5.0), clips, math.inf, None)
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,8 @@ def test_a_small_batch_may_have_a_norm_larger_by_the_root_of_its_shortfall(norm,
 def test_clipping_touches_finite_spikes_only(norm, factor, skip):
     verdict = verdict_on(norm, clips=True)
     assert (verdict.factor, verdict.skip) == (factor, skip)
+
+
+@pytest.mark.parametrize(("norm", "loss", "skip"), [(2.1, 5.1, 1), (2.1, 4.9, 0), (1.9, 50, 0), (2.1, math.nan, 0)])
+def test_a_loss_far_above_its_range_halves_the_norm_that_is_a_spike(norm, loss, skip):
+    assert verdict_on(norm, loss=loss).skip == skip
