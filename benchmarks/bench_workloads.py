@@ -22,6 +22,7 @@ import raygrad
 from benchmarks.common import GPT2_1_5B, hardware, print_table, time_interleaved
 
 ROUNDS = 3
+ACTORS_START = 2  # seconds for which a run's new actors slow the machine, which would swamp a few timed steps
 
 
 class Summed(nn.Module):
@@ -66,11 +67,13 @@ FEATURES = {
 class Timed(L.LightningModule):
     WARM_UP = 2
 
-    def __init__(self, net, optimizer):
+    def __init__(self, net, optimizer, pause):
         super().__init__()
-        self.net, self.optimizer, self.starts = net, optimizer, []
+        self.net, self.optimizer, self.pause, self.starts = net, optimizer, pause, []
 
     def on_train_batch_start(self, *_):
+        if len(self.starts) == 1:
+            time.sleep(self.pause)
         self.starts.append(time.perf_counter())
 
     def training_step(self, batch):
@@ -83,10 +86,13 @@ class Timed(L.LightningModule):
         return self.optimizer(self.parameters(), 1e-5)
 
 
-def fit(workload, feature):
+def fit(workload, feature, pause=0):
     """Seconds from the call of fit to the second step, of a step, and from the last step to the return."""
     (net, batch, steps, precision), (callbacks, optimizer) = WORKLOADS[workload], FEATURES[feature]
-    module, data = Timed(net(), optimizer), DataLoader([batch()] * (Timed.WARM_UP + steps), batch_size=None)
+    module, data = (
+        Timed(net(), optimizer, pause if callbacks() else 0),
+        DataLoader([batch()] * (Timed.WARM_UP + steps), batch_size=None),
+    )
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     with tempfile.TemporaryDirectory() as root:
         options = {"accelerator": "cpu", "precision": precision, "max_epochs": 1, "default_root_dir": root}
@@ -97,10 +103,10 @@ def fit(workload, feature):
 
 
 def step_times(workloads):
-    fit("mlp", "both monitors")  # starts Ray
+    fit("mlp", "both monitors", ACTORS_START)  # starts Ray
     rows = []
     for workload in workloads:
-        rounds = [[fit(workload, feature)[1] for feature in FEATURES] for _ in range(ROUNDS)]
+        rounds = [[fit(workload, feature, ACTORS_START)[1] for feature in FEATURES] for _ in range(ROUNDS)]
         bare, *others = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
         rows.append([workload, bare, *(f"{each - bare:+.2f} ({each / bare - 1:+.0%})" for each in others)])
     print_table("ms a step, and what each adds. The optimizer is otherwise fused AdamW.", ["model", *FEATURES], rows)
