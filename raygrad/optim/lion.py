@@ -67,7 +67,9 @@ class Lion(torch.optim.Optimizer):
         return state["exp_avg"]
 
 
-def _chunks(tensors: tuple[torch.Tensor, ...], limit: int) -> list[tuple[torch.Tensor, ...]]:
+def _chunks(tensors: tuple[Any, ...], limit: int) -> list[tuple[torch.Tensor, ...]]:
+    if placements := getattr(tensors[0], "placements", None):  # torch 2.11's DTensor lacks some foreach operations
+        tensors = tuple(each.redistribute(placements=placements).to_local() for each in tensors)
     plain = all(type(tensor.data) is torch.Tensor and tensor.is_contiguous() for tensor in tensors)
     if tensors[0].numel() <= limit or not plain:
         return [tensors]
