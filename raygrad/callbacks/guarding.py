@@ -32,6 +32,7 @@ from raygrad.guard.ledger import Ledger
 from raygrad.guard.rollback import Rollback
 from raygrad.guard.verdict import Verdict
 from raygrad.log import logger
+from raygrad.migration.registry import rule_of
 from raygrad.optim.shardable import parameters_in
 from raygrad.probes import transfer
 from raygrad.stats.step import Action
@@ -130,7 +131,7 @@ class Guarding:
         return verdict
 
     def _setting(self, optimizer: Optimizer) -> str:
-        kind = getattr(optimizer, "optimizer_class", type(optimizer)).__name__
+        kind = rule_of(optimizer).__name__
         trained = sum(parameter.requires_grad for parameter in parameters_in(optimizer.param_groups))
         return (
             f"{kind}, {trained} tensors, {self._trainer.world_size} x {self._trainer.accumulate_grad_batches} batches"

@@ -41,7 +41,7 @@ class Readings:
             records = measure_records([local(each.grad) for each in parameters_of(optimizer) if each.grad is not None])
             if scaler is not None and optimizer.defaults.get("fused"):  # it unscales in its step
                 scale = scaler.get_scale()
-        squares = (records[:, record.M2] + records[:, record.COUNT] * records[:, record.MEAN] ** 2).sum() / scale**2
+        squares = record.squared_norm(records).sum() / scale**2
         overflowed = bool(records[:, record.NONFINITE].any())
         self._squares = squares if not overflowed else squares + (math.nan if scaler is None else math.inf)
 
