@@ -42,11 +42,6 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def current_scale(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
-    """Without the host sync of `get_scale`."""
-    return scaler._scale
-
-
 def is_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name != "READY"

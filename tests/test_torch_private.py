@@ -92,7 +92,7 @@ def test_a_scalers_scale_and_stage_are_found():
     weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
     optimizer = torch.optim.SGD([weight])
     scaler.scale(weight.sum()).backward()
-    assert (torch_private.current_scale(scaler), torch_private.is_unscaled(scaler, optimizer)) == (8, False)
+    assert (torch_private.loss_scale(scaler), torch_private.is_unscaled(scaler, optimizer)) == (8, False)
     scaler.unscale_(optimizer)
     assert torch_private.is_unscaled(scaler, optimizer)
 

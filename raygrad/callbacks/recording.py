@@ -31,11 +31,12 @@ from raygrad.probes.batches import count_samples
 from raygrad.probes.draft import Draft
 from raygrad.probes.gradients import GradientProbe
 from raygrad.probes.interval import Interval
-from raygrad.probes.shares import Shares, local
+from raygrad.probes.shares import Shares
 from raygrad.probes.stopwatch import Stopwatch
 from raygrad.probes.tap import Tap
 from raygrad.probes.transfer import Measurement
 from raygrad.probes.weights import WeightProbe
+from raygrad.stats.local import local
 from raygrad.stats.step import COMPUTE, DATA, UPDATE, WAIT
 
 

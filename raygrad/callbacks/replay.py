@@ -17,7 +17,7 @@ from typing_extensions import override
 from raygrad.callbacks.either import Callback
 from raygrad.log import logger
 from raygrad.probes.batches import tensors_in
-from raygrad.probes.shares import local
+from raygrad.stats.local import local
 
 
 class Replay(Callback):

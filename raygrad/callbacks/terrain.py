@@ -104,7 +104,7 @@ class Terrain:
         """What a loss scaler has multiplied the loss by; with an optimizer, what its gradients still are."""
         if self._scaler is None or (optimizer is not None and torch_private.is_unscaled(self._scaler, optimizer)):
             return None
-        return torch_private.current_scale(self._scaler)
+        return torch_private.loss_scale(self._scaler)
 
 
 def _is_data_parallel(parameter: Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raygrad.optim.screen import may_be_set
-from raygrad.probes.shares import local
+from raygrad.stats.local import local
 from raygrad.torch_private import foreach_copy_
 
 _CHUNK = 1 << 20  # values that are handled together, so that a GPU needs few launches and little room

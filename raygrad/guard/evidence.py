@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from raygrad.optim.peers import peers_in
 from raygrad.probes import transfer
-from raygrad.probes.shares import local
 from raygrad.probes.transfer import Measurement
 from raygrad.stats import record
+from raygrad.stats.local import local
 from raygrad.stats.measure import measure_records
 
 Figure = Tensor | float

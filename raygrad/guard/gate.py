@@ -14,7 +14,7 @@ from raygrad.guard.verdict import Verdict
 from raygrad.optim.screen import may_be_set
 from raygrad.optim.shardable import parameters_in
 from raygrad.optim.sharded import ShardedOptimizer
-from raygrad.probes.shares import local
+from raygrad.stats.local import local
 
 
 class _Skipped(Exception):

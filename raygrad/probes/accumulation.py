@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from raygrad import torch_private
-from raygrad.probes.shares import local
 from raygrad.probes.transfer import Measurement
+from raygrad.stats.local import local
 from raygrad.stats.weight_stats import WeightStats
 
 
