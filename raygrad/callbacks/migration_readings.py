@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from raygrad.migration.groups import parameters_of
-from raygrad.migration.pieces import is_sharded, local
+from raygrad.migration.pieces import dense_local, is_sharded
 from raygrad.migration.voting import Voters
 from raygrad.stats import record
 from raygrad.stats.measure import measure_records
@@ -38,7 +38,8 @@ class Readings:
         """Before the step. Replicas are counted once each, which is a constant factor that the band cannot see."""
         records, scale = optimizer.gradient_records() if is_sharded(optimizer) else None, 1.0
         if records is None:
-            records = measure_records([local(each.grad) for each in parameters_of(optimizer) if each.grad is not None])
+            gradients = [each.grad for each in parameters_of(optimizer) if each.grad is not None]
+            records = measure_records([dense_local(gradient) for gradient in gradients])
             if scaler is not None and optimizer.defaults.get("fused"):  # it unscales in its step
                 scale = scaler.get_scale()
         squares = record.squared_norm(records).sum() / scale**2

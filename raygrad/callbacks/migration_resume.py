@@ -25,6 +25,8 @@ from raygrad.migration.schedulers import hand_over
 
 
 class Resumer:
+    """One fit's. It also describes the optimizers for each checkpoint, for a later fit to resume by."""
+
     def __init__(self, from_kind: str | Sequence[str] | None) -> None:
         self._from_kind = from_kind
         self._checkpoint: Mapping[str, Any] | None = None
@@ -77,13 +79,15 @@ class Resumer:
         order = MigrationOrder(f"resume-{index}-step-{trainer.global_step}", target.adapter.name, optimizer=index)
         report = runner.carry_out(order, target, [] if restarts else schedulers)
         assert report is not None
-        notes = ["the code's rate was not used: the checkpoint does not say how far ReduceLROnPlateau has cut"]
-        notes *= target.lr is None
+        notes = []
+        if target.lr is None:
+            notes.append("the code's rate was not used: the checkpoint does not say how far ReduceLROnPlateau has cut")
         if restarts and report.status != MigrationStatus.ABORTED:
             for group, schedule in zip(trainer.optimizers[index].param_groups, resumption.schedule, strict=True):
                 group.update(schedule)
             hand_over(schedulers, trainer.optimizers[index])
-            notes += ["the code's schedule is not the checkpoint's, and starts at its beginning"] * bool(schedulers)
+            if schedulers:
+                notes.append("the code's schedule is not the checkpoint's, and starts at its beginning")
         runner.finish(order, dataclasses.replace(report, notes=(*report.notes, *notes)))
         if report.status == MigrationStatus.ABORTED:
             message = f"The checkpoint's {report.from_kind} could not become the code's {report.to_kind}"

@@ -9,6 +9,7 @@ from raygrad.health.alert import Alert
 from raygrad.log import logger
 from raygrad.migration.agenda import make_order, parse_order
 
+# The monitors' kinds.
 _ALERT_KINDS = ("nonfinite", "explosion", "vanishing", "outlier_rank", "replica_drift", "straggler", "silent_rank")
 
 
@@ -53,7 +54,7 @@ class OnAlert:
     def __init__(self, kind: str | Iterable[str], to: str, **options: Any) -> None:
         self.kinds = [kind] if isinstance(kind, str) else list(kind)
         if unknown := [each for each in self.kinds if each not in _ALERT_KINDS]:
-            raise ConfigurationError(f"{unknown[0]!r} is no kind of alert. Use one of: {', '.join(_ALERT_KINDS)}.")
+            raise ConfigurationError(f"OnAlert cannot wait for {unknown[0]!r}. Use one of: {', '.join(_ALERT_KINDS)}.")
         self.request = _checked(to, options)
 
     def matches(self, alert: Alert) -> bool:

@@ -48,6 +48,10 @@ class Entry:
     count: int
     order: MigrationOrder
 
+    def time_left(self, steps: int, epochs: int) -> int:
+        """In its own unit, when so many are done."""
+        return self.count - (steps if self.unit == "step" else epochs)
+
 
 def parse_schedule(schedule: Mapping[int | str, Any]) -> list[Entry]:
     if not isinstance(schedule, Mapping):
@@ -85,13 +89,13 @@ class Agenda:
 
     def drop_past(self, steps: int, epochs: int) -> list[Entry]:
         """For a resumed run. Returns the entries that are past and were never carried out."""
-        past = [entry for entry in self._entries if entry.count < (steps if entry.unit == "step" else epochs)]
+        past = [entry for entry in self._entries if entry.time_left(steps, epochs) < 0]
         self._entries = [entry for entry in self._entries if entry not in past]
         return [entry for entry in past if not self.knows(entry.order.id)]
 
     def due(self, steps: int, epochs: int) -> list[MigrationOrder]:
         """The orders whose time has come, now that so many steps and epochs are done, oldest first."""
-        for entry in [each for each in self._entries if each.count <= (steps if each.unit == "step" else epochs)]:
+        for entry in [each for each in self._entries if each.time_left(steps, epochs) <= 0]:
             self._entries.remove(entry)
             self.add(entry.order)
         return [order for order in self.waiting if (order.step or 0) <= steps]

@@ -9,12 +9,13 @@ from raygrad.errors import ConfigurationError, MigrationError
 from raygrad.log import logger
 from raygrad.migration.groups import parameters_of
 from raygrad.migration.migration import Migration
-from raygrad.migration.pieces import is_dtensor, is_sharded
+from raygrad.migration.pieces import is_sharded
 from raygrad.migration.registry import adapter_of
 from raygrad.migration.report import MigrationReport
 from raygrad.migration.schedulers import schedulers_of
 from raygrad.migration.target import Target
 from raygrad.migration.voting import Voters
+from raygrad.stats.local import is_dtensor
 
 
 def migrate(

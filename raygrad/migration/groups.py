@@ -38,8 +38,7 @@ def target_groups(
             group |= {name: value for name, value in carried.items() if name in accepted}
         if old.get("maximize") and "maximize" not in accepted:
             raise ConfigurationError(f"The optimizer has maximize=True, which {adapter.name} lacks. Pick another kind.")
-        given = dict(target.arguments) | dict(target.groups[number] if target.groups else {})
-        group |= {name: value for name, value in given.items() if name != "lr"}
+        group |= {name: value for name, value in target.given(number).items() if name != "lr"}
         _continue_cycle(old, group, adapter, ends="momentum" in target.arguments or "betas" in target.arguments)
         if adapter.name == OptimizerKind.MUON and source is not adapter:
             group.setdefault("matrices", [first + offset in matrices for offset in range(len(old["params"]))])

@@ -14,7 +14,7 @@ from raygrad.migration.account import describe
 from raygrad.migration.calibration import Sums
 from raygrad.migration.evidence import Evidence, gather_evidence
 from raygrad.migration.groups import find_matrices, parameters_of, target_groups
-from raygrad.migration.pieces import check_supported, is_dtensor, is_sharded, successor
+from raygrad.migration.pieces import check_supported, is_sharded, successor
 from raygrad.migration.rates import choose_rates
 from raygrad.migration.registry import adapter_of, kind_name
 from raygrad.migration.report import MigrationReport, MigrationStatus
@@ -24,13 +24,17 @@ from raygrad.migration.transfer import Ranges, Transfer
 from raygrad.migration.voting import Voters
 from raygrad.optim import handover
 from raygrad.optim.sharded import ShardedOptimizer
+from raygrad.stats.local import is_dtensor
 
 _NOT_IN_THE_STATE = ("lr", "weight_decay")
 
 
 @dataclasses.dataclass
 class Migration:
-    """Every rank of `voters` calls `prepare`, then `commit`, between two optimizer steps."""
+    """Every rank of `voters` calls `prepare`, then `commit`, between two optimizer steps.
+
+    `prepare` sets `new`, which is `old` itself if the rule stays, and `rates`.
+    """
 
     old: torch.optim.Optimizer
     target: Target
@@ -72,13 +76,13 @@ class Migration:
         return self._timed(MigrationStatus.COMMITTED)
 
     def _convert(self) -> None:
-        surveys = self.voters.vote("checking the request", self._survey)
-        self._known = known = merge_surveys([survey[0] for survey in surveys])
+        answers = self.voters.vote("checking the request", self._survey)
+        surveys, old_ranges, new_ranges = map(list, zip(*answers, strict=True))
+        self._known = known = merge_surveys(surveys)
         self._sums: dict[int, Sums] = {}
         if (transfer := self._transfer) is None:
             return
         self.voters.vote("allocating the new state", lambda: transfer.allocate(known))
-        old_ranges, new_ranges = [survey[1] for survey in surveys], [survey[2] for survey in surveys]
         shares = self.voters.vote("converting the state", lambda: transfer.fill(old_ranges, new_ranges))
         for index, parameter in enumerate(parameters_of(self.old)):
             held = [share[index] for share in shares if index in share]
@@ -103,11 +107,11 @@ class Migration:
         self.target.try_a_step({name: groups[0][name] for name in adapter.arguments()}, self._source.devices[0])
         self.new = successor(self.old, adapter, groups)
         self._transfer = Transfer(self._source, self.new, self.target, self.step)
-        ranges = [
+        old_ranges, new_ranges = [
             {index: (piece.start, piece.stop) for index, piece in pieces.items()} if is_sharded(self.old) else {}
             for pieces in (self._source.pieces, self._transfer.pieces)
         ]
-        return self._source.survey(), ranges[0], ranges[1]
+        return self._source.survey(), old_ranges, new_ranges
 
     def _same_rule(self, groups: list[dict[str, Any]]) -> bool:
         if self._source_adapter is not self.target.adapter or not self.target.keeps_state:

@@ -12,6 +12,7 @@ from raygrad.migration.groups import parameters_of
 from raygrad.optim import handover, shardable
 from raygrad.optim.adam import DistributedAdam
 from raygrad.optim.sharded import ShardedOptimizer
+from raygrad.stats.local import is_dtensor, local
 from raygrad.torch_private import inherit_hooks
 
 # Elements converted at a time. The temporaries stay in a CPU's cache, and within one 25 MB bucket on a GPU.
@@ -28,6 +29,7 @@ class Piece:
     """What the rule updates: the weights, a range of them, or their fp32 master."""
     start: int = 0
     sharded: Any = None
+    """The sharded optimizer's own piece."""
 
     @property
     def stop(self) -> int:
@@ -38,13 +40,9 @@ def is_sharded(optimizer: torch.optim.Optimizer) -> bool:
     return isinstance(optimizer, ShardedOptimizer)
 
 
-def is_dtensor(tensor: Any) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor for an isinstance would take half a second
-
-
-def local(tensor: Any) -> torch.Tensor:
-    tensor = tensor.detach()
-    return tensor.to_local() if is_dtensor(tensor) else tensor.to_dense()
+def dense_local(tensor: torch.Tensor) -> torch.Tensor:
+    """Detached. It shares the tensor's memory unless that is sparse."""
+    return local(tensor.detach()).to_dense()
 
 
 def pieces_of(optimizer: Any, is_new: bool = False) -> dict[int, Piece]:
@@ -53,7 +51,7 @@ def pieces_of(optimizer: Any, is_new: bool = False) -> dict[int, Piece]:
         # `pieces` compares each master with its weights, at the cost of a copy. A new optimizer's are up to date.
         own = optimizer.shard.pieces.values() if is_new else optimizer.pieces
         return {each.index: Piece(each.parameter, each.tensor.detach(), each.start, each) for each in own}
-    return {index: Piece(parameter, local(parameter)) for index, parameter in enumerate(parameters_of(optimizer))}
+    return {index: Piece(parameter, dense_local(parameter)) for index, parameter in enumerate(parameters_of(optimizer))}
 
 
 def gradients_of(optimizer: Any) -> dict[int, torch.Tensor]:
@@ -62,7 +60,7 @@ def gradients_of(optimizer: Any) -> dict[int, torch.Tensor]:
     if is_sharded(optimizer):
         if (exchanged := optimizer.gradient_pieces()) is not None:
             gradients = exchanged
-        elif optimizer._step_supports_amp_scaling or optimizer.max_grad_norm:
+        elif optimizer.unscales_in_step or optimizer.max_grad_norm:
             return {}  # `.grad` may be this rank's own, scaled or unclipped
         else:
             held = [piece for piece in optimizer.pieces if gradients[piece.index] is not None]
@@ -94,7 +92,7 @@ def allocate(optimizer: Any, piece: Piece, keys: list[str], summaries: State) ->
     if isinstance(optimizer, DistributedAdam):  # it copies these into its flat buffers
         made = dict.fromkeys(("exp_avg", "exp_avg_sq"), like.new_zeros(()))
     store(optimizer, piece, summaries | {key: made[key] if key in made else torch.empty_like(like) for key in keys})
-    return {key: local(optimizer.state[piece.parameter][key]) for key in keys}
+    return {key: dense_local(optimizer.state[piece.parameter][key]) for key in keys}
 
 
 def store(optimizer: Any, piece: Piece, entries: State) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from raygrad.errors import ConfigurationError
@@ -36,8 +36,7 @@ def choose_rates(
     if target.lr is not None and matched and max(factors) > _FAR_ABOVE * matched[0]:
         rates.notes.append(f"the rate is {max(factors) / matched[0]:.1f} times the calibrated one: the loss may rise")
     for number, settings in enumerate(rates.settings):
-        given = dict(target.arguments) | dict(target.groups[number] if target.groups else {})
-        if side and factors[number] and "adamw_lr_ratio" not in given:
+        if side and factors[number] and "adamw_lr_ratio" not in target.given(number):
             settings["adamw_lr_ratio"] = new[number]["adamw_lr_ratio"] * side[0] / factors[number]
         if "weight_decay" in new[number] and not target.groups:
             decay = _weight_decay(number, old, new[number], source, target, rates, evidence.by_group.get(number, []))
@@ -60,9 +59,8 @@ def _factors(
     if target.lr is None:
         # A warm-up may have only begun, and it is the schedule's peak that must be cautious.
         peak = max(float(group.get(name, 0.0)) for group in old for name in ("lr", "initial_lr", "max_lr"))
-        return [target.adapter.cautious_lr / peak] * len(
-            old
-        ), "a cautious default: there was no state or gradient to calibrate on"
+        factor = target.adapter.cautious_lr / peak
+        return [factor] * len(old), "a cautious default: there was no state or gradient to calibrate on"
     if not isinstance(target.lr, Sequence):
         return [target.lr / first] * len(old), "given"
     if len(target.lr) != len(old) or any(given and not rate for given, rate in zip(target.lr, rates, strict=True)):
@@ -99,7 +97,7 @@ def _weight_decay(
     return decay / (factor * comparisons[0].new.gain)
 
 
-def _note_decay(old: Sequence[Mapping[str, Any]], rates: Rates) -> None:
+def _note_decay(old: Sequence[Group], rates: Rates) -> None:
     was = max(float(group.get("weight_decay", 0.0)) for group in old)
     now = max(settings.get("weight_decay", was) for settings in rates.settings)
     if was and not now:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from raygrad.migration.groups import parameters_of
-from raygrad.migration.pieces import is_dtensor
 from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.optim.state_dicts import pack_groups
+from raygrad.stats.local import is_dtensor, local
 
 
 class Snapshot:
@@ -83,10 +83,10 @@ class _Saved:
     def __init__(self, tensor: Any) -> None:
         self.shape, self._device = tensor.shape, tensor.device
         self._layout = (tensor.device_mesh, tensor.placements, tensor.stride()) if is_dtensor(tensor) else None
-        self._values = _local(tensor).to("cpu", copy=True)
+        self._values = local(tensor.detach()).to("cpu", copy=True)
 
     def copy_into(self, tensor: torch.Tensor) -> None:
-        _local(tensor).copy_(self._values)
+        local(tensor.detach()).copy_(self._values)
 
     def whole(self) -> torch.Tensor:
         return self._values if self._layout is None else self.rebuilt().full_tensor().cpu()
@@ -97,7 +97,7 @@ class _Saved:
             from torch.distributed.tensor import distribute_tensor
 
             whole = distribute_tensor(whole, *self._layout[:2], src_data_rank=None)
-        self._values = _local(whole).to("cpu", copy=True)
+        self._values = local(whole.detach()).to("cpu", copy=True)
 
     def rebuilt(self) -> Any:
         values = self._values.to(self._device, copy=True)
@@ -107,10 +107,6 @@ class _Saved:
 
         mesh, placements, stride = self._layout
         return DTensor.from_local(values, mesh, placements, shape=self.shape, stride=stride)
-
-
-def _local(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
 
 
 def _is_writable(buffer: torch.Tensor) -> bool:

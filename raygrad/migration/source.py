@@ -9,7 +9,7 @@ import torch
 from raygrad.migration.adapter import Adapter, Group, NeutralState, Place, State, jitter
 from raygrad.migration.factors import Factors
 from raygrad.migration.groups import parameters_of
-from raygrad.migration.pieces import chunks, gradients_of, is_sharded, local, pieces_of, skip_flags, take
+from raygrad.migration.pieces import chunks, dense_local, gradients_of, is_sharded, pieces_of, skip_flags, take
 
 _LEAST_SHARE = 0.01
 """Of its parameter's mean, below which no estimated second moment lies."""
@@ -59,7 +59,7 @@ class Source:
         self.pieces = pieces_of(optimizer)
         self.routes = routes_of(adapter, optimizer)
         parameters = parameters_of(optimizer)
-        self.shapes = [tuple((each if is_sharded(optimizer) else local(each)).shape) for each in parameters]
+        self.shapes = [tuple((each if is_sharded(optimizer) else dense_local(each)).shape) for each in parameters]
         self.dtypes = [torch.promote_types(parameter.dtype, torch.float32) for parameter in parameters]
         self.devices = [parameter.device for parameter in parameters]
         self.factors: dict[int, Factors] = {}
@@ -157,11 +157,11 @@ class Source:
         """The parameter's state and gradient as plain dense tensors, kept while its chunks are read."""
         if self._open is None or self._open[0] != index:
             entries = {key: value for key, value in self._states[index].items() if value is not None}
-            state = {key: local(value) if torch.is_tensor(value) else value for key, value in entries.items()}
+            state = {key: dense_local(value) if torch.is_tensor(value) else value for key, value in entries.items()}
             for key in self.routes[index][0].summary_keys:
                 if torch.is_tensor(state.get(key)):  # a count goes to the host once, not once a chunk
                     state[key] = state[key].to(self.dtypes[index]) if state[key].ndim else state[key].item()
-            self._open = (index, state, local(self._gradients[index]) if index in self._gradients else None)
+            self._open = (index, state, dense_local(self._gradients[index]) if index in self._gradients else None)
         return self._open[1:]
 
     def _is_stepped(self, index: int) -> bool:

@@ -45,6 +45,10 @@ class Target:
     def keeps_state(self) -> bool:
         return self.transfer_momentum and not self.reset_step and self.momentum_scale == 1
 
+    def given(self, number: int) -> dict[str, Any]:
+        """The settings that were asked for in one group."""
+        return dict(self.arguments) | dict(self.groups[number] if self.groups else {})
+
     def try_a_step(self, arguments: Mapping[str, Any], device: torch.device) -> None:
         """Step a toy, so that arguments which fail only in `step` are refused before the switch."""
         if device.type == "cpu":
@@ -67,12 +71,10 @@ class Target:
             )
         if not (_is_number(self.momentum_scale) and self.momentum_scale >= 0):
             raise ConfigurationError(f"momentum_scale={self.momentum_scale!r} cannot work. Give a number, 0 or more.")
-        flags = {
-            name: value for name, value in self.arguments.items() if isinstance(self.adapter.arguments()[name], bool)
-        }
-        for name, value in (
-            flags | {"transfer_momentum": self.transfer_momentum, "reset_step": self.reset_step}
-        ).items():
+        defaults = self.adapter.arguments()
+        flags = {name: value for name, value in self.arguments.items() if isinstance(defaults[name], bool)}
+        flags |= {"transfer_momentum": self.transfer_momentum, "reset_step": self.reset_step}
+        for name, value in flags.items():
             if not isinstance(value, bool):
                 raise ConfigurationError(f"{name}={value!r} cannot work. Give True or False.")
 

@@ -1,1 +1,1 @@
-"""Sharded optimizers: the shard layout, the exchange between ranks, and state dicts."""
+"""Sharded optimizers (the layout, the exchange between ranks, state dicts), and Lion and Muon for a whole model."""

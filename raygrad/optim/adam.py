@@ -13,7 +13,8 @@ from raygrad.optim.adam_state import AdamState
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.moments import Moments
 from raygrad.optim.piece import Piece
-from raygrad.optim.sharded import ShardedOptimizer, State
+from raygrad.optim.sharded import ShardedOptimizer
+from raygrad.optim.state_dicts import State
 from raygrad.stats import plain
 from raygrad.stats.backends import backend_for
 

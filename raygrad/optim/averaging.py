@@ -1,4 +1,4 @@
-"""Finds out whether gradients reach the optimizer already averaged, for `average_gradients=None`."""
+"""Compares the ranks' tensors: whether gradients arrive already averaged, and whether the weights start alike."""
 
 import functools
 import gc
@@ -6,7 +6,6 @@ import itertools
 import weakref
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -87,18 +86,17 @@ class Detector:
 
 def first_unequal(parameters: Sequence[Tensor], peers: Peers) -> Tensor | None:
     """The first whose weights are not the same on all ranks. A collective."""
-    own = np.array(_fingerprints([parameter.detach() for parameter in parameters]), np.int64)
-    highest, inverted_lowest = np.split(peers.maximum(np.concatenate([own, ~own])), 2)
-    return next(itertools.compress(parameters, highest != ~inverted_lowest), None)
+    equal = peers.equal(_fingerprints([parameter.detach() for parameter in parameters]))
+    return next(itertools.compress(parameters, ~equal), None)
 
 
-def _fingerprints(gradients: Sequence[Tensor | None]) -> list[int]:
+def _fingerprints(tensors: Sequence[Tensor | None]) -> list[int]:
     """Exact, and sensitive to position: the bits as integers, weighted at random and summed modulo 2**64."""
     sums = []
-    for gradient in gradients:
-        total = torch.zeros((), dtype=torch.int64, device="cpu" if gradient is None else gradient.device)
-        if gradient is not None and gradient.numel():
-            values = flat(gradient)
+    for tensor in tensors:
+        total = torch.zeros((), dtype=torch.int64, device="cpu" if tensor is None else tensor.device)
+        if tensor is not None and tensor.numel():
+            values = flat(tensor)
             for chunk in values.view(_INTEGERS[values.itemsize]).split(_CHUNK):
                 total = total * 1_000_003 + (chunk * _weights(chunk.device)[: len(chunk)]).sum() + 1
         sums.append(total)

@@ -1,7 +1,7 @@
 """Brings each piece's averaged gradient to its owner, and the updated weights back to all."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +27,13 @@ ABSENT, PRESENT, CHANGED_AFTER_SENDING, SPARSE = range(4)
 IN_FLIGHT = 3
 
 
+def check_gradient_dtype(dtype: torch.dtype | None) -> None:
+    if dtype not in (None, torch.bfloat16):
+        raise ConfigurationError(
+            f"gradient_dtype={dtype!r} cannot work: give torch.bfloat16, which has float32's range, or None."
+        )
+
+
 def transport_for(device: torch.device) -> ModuleType:
     """A module with the classes Reduction and Gathering."""
     return paired if device.type == "cpu" else collective
@@ -39,6 +46,9 @@ class Exchange:
     sends the rest. `.grad` is only ever read.
 
     Attributes:
+        average: Whether to average the gradients, or None to leave that to `detector`.
+        wire_dtype: What the gradients travel as, if it is narrower than their own.
+        may_have_scaler: False once a strategy knows that no GradScaler is in use.
         current: The result of the last `collect`, for as long as its user keeps it here.
         screen: If set, on all ranks alike, a rank's share of a bucket is left out where it is not finite.
     """
@@ -84,7 +94,7 @@ class Exchange:
         self.unhook()
         self.current = None
 
-    def collect(self, peers: Peers | None, refuse_sparse: Callable[[Tensor], ConfigurationError]) -> Gradients:
+    def collect(self, peers: Peers | None) -> Gradients:
         """A collective."""
         shard = self._shard
         gradients = [parameter.grad for parameter in shard.parameters]
@@ -98,7 +108,11 @@ class Exchange:
                     self._start_remaining(peers)
                 marks, order = self._agree(marks.astype(np.int64), peers)
             if (marks == SPARSE).any():
-                raise refuse_sparse(shard.parameters[marks.argmax()])
+                raise ConfigurationError(
+                    f"Cannot shard the optimizer: {shard.label(shard.parameters[marks.argmax()])} has a sparse "
+                    "gradient. Build its layer with sparse=False, or give it to an optimizer of its own, such as "
+                    "torch.optim.SparseAdam."
+                )
             worst = [marks[segment.numbers].max() for segment in shard.segments]
             used = marks > ABSENT
             if peers is not None and self._must_average(peers):

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from raygrad.optim.adam import DistributedAdam, DistributedAdamW
 from raygrad.optim.piece import stepped_dtype
-from raygrad.optim.shardable import parameters_in
-from raygrad.optim.sharded import ShardedOptimizer, arguments_of
+from raygrad.optim.shardable import arguments_of, parameters_in
+from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.optim.state_dicts import pack_groups, scatter
 from raygrad.torch_private import inherit_hooks
 

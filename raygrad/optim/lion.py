@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from raygrad.errors import ConfigurationError
 from raygrad.optim import shardable
+from raygrad.stats.local import is_dtensor, local
 from raygrad.torch_private import foreach_add_, foreach_lerp, foreach_lerp_, foreach_mul_, foreach_neg, foreach_sign_
 
 # The one temporary of a step covers this many elements: it stays in a CPU's cache, and is small beside a GPU's memory.
@@ -68,8 +69,8 @@ class Lion(torch.optim.Optimizer):
 
 
 def _chunks(tensors: tuple[Any, ...], limit: int) -> list[tuple[torch.Tensor, ...]]:
-    if placements := getattr(tensors[0], "placements", None):  # torch 2.11's DTensor lacks some foreach operations
-        tensors = tuple(each.redistribute(placements=placements).to_local() for each in tensors)
+    if is_dtensor(tensors[0]):  # torch 2.11's DTensor lacks some foreach operations
+        tensors = tuple(local(each.redistribute(placements=tensors[0].placements)) for each in tensors)
     plain = all(type(tensor.data) is torch.Tensor and tensor.is_contiguous() for tensor in tensors)
     if tensors[0].numel() <= limit or not plain:
         return [tensors]

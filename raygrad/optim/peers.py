@@ -3,6 +3,7 @@
 import sys
 import time
 import weakref
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -101,10 +102,14 @@ class Peers:
             ) from error
         return known.numpy()
 
-    def all_equal(self, *values: int) -> bool:
+    def equal(self, values: Sequence[int]) -> NDArray[np.bool_]:
+        """Whether each value is the same on all ranks. The largest complement gives the smallest value."""
         ours = np.array(values, np.int64)
         highest, inverted_lowest = np.split(self.maximum(np.concatenate([ours, ~ours])), 2)
-        return bool((highest == ~inverted_lowest).all())
+        return np.equal(highest, ~inverted_lowest)
+
+    def all_equal(self, *values: int) -> bool:
+        return bool(self.equal(values).all())
 
     def meet(self, call: str, seconds: float) -> None:
         """Wait for every rank, or raise. Unlike a collective that fails, this leaves the group fit for use."""

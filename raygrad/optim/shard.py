@@ -12,7 +12,7 @@ from torch import Tensor
 from raygrad.errors import ConfigurationError
 from raygrad.optim import layout
 from raygrad.optim.piece import Piece, flat, real, stepped_dtype
-from raygrad.optim.shardable import Group, Rule, label, obstacle, parameters_in
+from raygrad.optim.shardable import Group, Rule, check, label, parameters_in
 from raygrad.torch_private import foreach_copy_
 
 
@@ -89,6 +89,8 @@ class Shard:
 
     Attributes:
         places: Each parameter's group, and its position there.
+        rounds: The indices of the parameters that were placed together, oldest first.
+        pieces: This rank's, by parameter index.
         inherited: Masters to take over instead of making new ones, by (index, start, stop).
     """
 
@@ -153,8 +155,7 @@ class Shard:
                 "Parameters were removed, replaced or reordered in `param_groups` after their state was sharded. Add "
                 "parameters with add_param_group, and freeze those that should stop training."
             )
-        if reason := obstacle(groups):
-            raise ConfigurationError(f"Cannot shard the optimizer: {reason}")
+        check(groups)
         self._unplaced += range(len(self.parameters), len(parameters))
         self.parameters, self.places, self._group_sizes = parameters, places, sizes
         self.stamp = object()
@@ -162,7 +163,7 @@ class Shard:
     def _place(self, numbers: list[int], groups: Sequence[Group]) -> None:
         if not numbers:
             return
-        whole = [flag for group in groups for flag in self.rule.whole_parameters(group)]
+        whole = self.rule.whole_parameters(groups)
         tensors = [real(self.parameters[number]) for number in numbers]
         entries = [
             layout.Entry(number, tensor.numel(), tensor.itemsize, (tensor.device, tensor.dtype), whole[number])

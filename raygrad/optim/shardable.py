@@ -1,5 +1,6 @@
 """Which optimizer classes can be run on pieces of their parameters, and which parameters must stay whole."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from raygrad.errors import ConfigurationError
+from raygrad.stats.local import is_dtensor
 from raygrad.torch_private import is_fsdp_flattened
 
 Group = dict[str, Any]
@@ -21,8 +23,11 @@ class Rule:
     whole: bool | Callable[[Group], Sequence[bool]]
     listed: tuple[str, ...]
 
-    def whole_parameters(self, group: Group) -> Sequence[bool]:
-        return self.whole(group) if callable(self.whole) else [self.whole] * len(group["params"])
+    def whole_parameters(self, groups: Sequence[Group]) -> list[bool]:
+        """For each parameter of all the groups, whether it must stay whole."""
+        if callable(self.whole):
+            return [flag for group in groups for flag in self.whole(group)]
+        return [self.whole] * len(parameters_in(groups))
 
 
 _rules: dict[type[Optimizer], Rule] = {}
@@ -58,6 +63,12 @@ def rule_for(optimizer_class: type[Optimizer]) -> Rule:
     return _rules[optimizer_class]
 
 
+def arguments_of(optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> dict[str, Any]:
+    """`defaults` may hold more than the constructor takes: AdamW's has decoupled_weight_decay."""
+    accepted = inspect.signature(optimizer_class).parameters
+    return {key: value for key, value in defaults.items() if key in accepted}
+
+
 def parameters_in(groups: Sequence[Group]) -> list[Tensor]:
     return [parameter for group in groups for parameter in group["params"]]
 
@@ -73,6 +84,11 @@ def label(groups: Sequence[Group], parameter: Tensor) -> str:
     raise LookupError("not one of the optimizer's parameters")
 
 
+def check(groups: Sequence[Group]) -> None:
+    if reason := obstacle(groups):
+        raise ConfigurationError(f"Cannot shard the optimizer: {reason}")
+
+
 def obstacle(groups: Sequence[Group]) -> str | None:
     """Why these groups cannot be sharded, and what to do about it."""
     seen = set()
@@ -80,7 +96,7 @@ def obstacle(groups: Sequence[Group]) -> str | None:
         if group.get("differentiable"):
             return "differentiable=True needs autograd to follow the update across ranks. Use torch's optimizer."
         for parameter in group["params"]:
-            if hasattr(parameter, "device_mesh") or is_fsdp_flattened(parameter):
+            if is_dtensor(parameter) or is_fsdp_flattened(parameter):
                 problem = "is already sharded, by FSDP or as a DTensor. Use torch's optimizer, whose state follows it."
             elif parameter.layout != torch.strided:
                 problem = "is a sparse tensor. Give it to a torch optimizer of its own."

@@ -1,7 +1,6 @@
 """Runs a torch optimizer on this rank's pieces of the parameters."""
 
 import copy
-import inspect
 import itertools
 import warnings
 from collections import defaultdict
@@ -17,14 +16,13 @@ from torch.optim.optimizer import ParamsT
 
 from raygrad import torch_private
 from raygrad.errors import ConfigurationError
-from raygrad.optim import shard_files, shardable, state_dicts, update
-from raygrad.optim.exchange import Exchange
+from raygrad.optim import scaling, shard_files, shardable, state_dicts, update
+from raygrad.optim.exchange import Exchange, check_gradient_dtype
 from raygrad.optim.gradients import Gradients, Part
 from raygrad.optim.peers import Peers, peers_in, place_in
 from raygrad.optim.piece import Piece
 from raygrad.optim.shard import Shard
-
-State = dict[str, Any]
+from raygrad.optim.state_dicts import State
 
 
 class ShardedOptimizer(Optimizer):
@@ -60,8 +58,7 @@ class ShardedOptimizer(Optimizer):
     ) -> None:
         self.set_up(optimizer_class, defaults, max_grad_norm, process_group, average_gradients, gradient_dtype)
         super().__init__(params, self._inner.defaults)
-        if reason := shardable.obstacle(self.param_groups):
-            raise ConfigurationError(f"Cannot shard the optimizer: {reason}")
+        shardable.check(self.param_groups)
 
     def set_up(
         self,
@@ -90,8 +87,7 @@ class ShardedOptimizer(Optimizer):
         self.exchange = Exchange(self.shard, average_gradients, gradient_dtype)
         self._inner = optimizer_class([{"params": []}], **defaults)
         self._consolidated: list[State] = []
-        # `step` must be handed the scaler itself, or an overflow on one rank could not lower every rank's scale.
-        warnings.filterwarnings("ignore", "GradScaler is going to stop passing itself", FutureWarning)
+        scaling.silence_scaler_warning()
 
     @property
     def rank(self) -> int:
@@ -139,7 +135,7 @@ class ShardedOptimizer(Optimizer):
         if gradients is None or gradients.is_spent:
             gradients = self.collect_gradients()
         gradients.is_spent = True
-        self._heed_scaler(gradients, scaler)
+        scaling.heed_scaler(self, gradients, scaler)
         if self.veto is not None:
             veto = self.veto.to(gradients.device)
             gradients.skip = veto if gradients.skip is None else gradients.skip.maximum(veto)
@@ -160,10 +156,10 @@ class ShardedOptimizer(Optimizer):
                 self.state.setdefault(parameter, {})
 
     @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Makes a scaler call `step` whatever this rank's gradients are, which matters only if they may differ.
+    def unscales_in_step(self) -> bool:
+        """Whether a scaler is to call `step` whatever this rank's gradients are, which matters if they may differ.
 
-        It also makes Lightning refuse to clip, so under DDP it follows `fused`, as in torch.
+        That also makes Lightning refuse to clip, so under DDP it follows `fused`, as in torch.
         """
         exchange = self.exchange
         if exchange.current is not None or self.defaults.get("fused"):
@@ -173,21 +169,7 @@ class ShardedOptimizer(Optimizer):
         trained = [each for each in shardable.parameters_in(self.param_groups) if each.requires_grad]
         return bool(exchange.detector.verdict) or not all(exchange.detector.wrapped(trained))
 
-    def _heed_scaler(self, gradients: Gradients, scaler: torch.amp.GradScaler | None) -> None:
-        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        if scaler is not None:
-            findings = torch_private.scaler_findings(scaler, self)
-            if torch_private.is_unscaled(scaler, self):
-                nothing = torch.zeros((), device=gradients.device)
-                overflow = sum((flag.to(gradients.device) for flag in findings.values()), nothing)
-            elif not gradients.is_unscaled:
-                scale = torch_private.loss_scale(scaler)
-            findings.clear()
-            findings[gradients.device] = gradients.agree_on_overflow(overflow).clone()
-        elif overflow is not None:
-            gradients.agree_on_overflow(overflow)
-        if scale is not None:
-            gradients.defer_division(scale)
+    _step_supports_amp_scaling = unscales_in_step  # the name that GradScaler and Lightning look for
 
     def _begin_update(self, gradients: Gradients) -> bool:
         """False skips the step."""
@@ -207,13 +189,7 @@ class ShardedOptimizer(Optimizer):
     def collect_gradients(self) -> Gradients:
         """This rank's pieces of the average of the ranks' `.grad`. A collective."""
         self.follow()
-        return self.exchange.collect(self.peers, self._refuse_sparse)
-
-    def _refuse_sparse(self, parameter: Tensor) -> ConfigurationError:
-        return ConfigurationError(
-            f"Cannot shard the optimizer: {shardable.label(self.param_groups, parameter)} has a sparse gradient. "
-            "Build its layer with sparse=False, or give it to an optimizer of its own, such as torch.optim.SparseAdam."
-        )
+        return self.exchange.collect(self.peers)
 
     def before_backward(self, timeout: timedelta | None = None) -> None:
         """Send gradients during the coming backward pass, the last before a step. `after_backward` must follow."""
@@ -318,18 +294,6 @@ class ShardedOptimizer(Optimizer):
 
     def __setstate__(self, state: State) -> None:
         super().__setstate__({key: state[key] for key in ("defaults", "param_groups")} | {"state": defaultdict(dict)})
-        self.set_up(state["optimizer_class"], arguments_of(state["optimizer_class"], self.defaults), *state["settings"])
+        optimizer_class = state["optimizer_class"]
+        self.set_up(optimizer_class, shardable.arguments_of(optimizer_class, self.defaults), *state["settings"])
         self.load_local_state_dict(state["shard"])
-
-
-def arguments_of(optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> dict[str, Any]:
-    """`defaults` may hold more than the constructor takes: AdamW's has decoupled_weight_decay."""
-    accepted = inspect.signature(optimizer_class).parameters
-    return {key: value for key, value in defaults.items() if key in accepted}
-
-
-def check_gradient_dtype(dtype: torch.dtype | None) -> None:
-    if dtype not in (None, torch.bfloat16):
-        raise ConfigurationError(
-            f"gradient_dtype={dtype!r} cannot work: give torch.bfloat16, which has float32's range, or None."
-        )

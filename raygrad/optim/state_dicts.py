@@ -176,7 +176,7 @@ def check_groups(optimizer: "ShardedOptimizer", groups: Sequence[State], version
 
 def check_entries(optimizer: "ShardedOptimizer", entries: dict[int, State], as_real: bool = False) -> None:
     parameters = parameters_in(optimizer.param_groups)
-    whole = [flag for group in optimizer.param_groups for flag in optimizer.shard.rule.whole_parameters(group)]
+    whole = optimizer.shard.rule.whole_parameters(optimizer.param_groups)
     for index, entry in entries.items():
         shape = (real(parameters[index]) if as_real else parameters[index]).shape
         for key, value in entry.items():
@@ -236,7 +236,7 @@ def snapshot(optimizer: "ShardedOptimizer") -> State:
 
     shard, entries = optimizer.shard, local_entries(optimizer)
     state = {index: {key: on_host(value) for key, value in entry.items()} for index, entry in entries.items()}
-    elsewhere = {index: {} for index, parameter in enumerate(shard.parameters) if parameter in optimizer.state}  # type: ignore[var-annotated]
+    elsewhere: dict[int, State] = {index: {} for index, each in enumerate(shard.parameters) if each in optimizer.state}
     return {
         "state": elsewhere | state,
         "param_groups": copy.deepcopy(pack_groups(optimizer.param_groups)),

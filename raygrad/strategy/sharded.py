@@ -15,8 +15,9 @@ from raygrad.cluster import worker
 from raygrad.errors import CollectiveError, ConfigurationError
 from raygrad.lightning_private import ddp_options
 from raygrad.log import logger
+from raygrad.optim.exchange import check_gradient_dtype
 from raygrad.optim.handover import shard_in_place
-from raygrad.optim.sharded import ShardedOptimizer, check_gradient_dtype
+from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.strategy.choices import why_all_reduce, why_unsharded
 from raygrad.strategy.environment import WorkerEnvironment
 from raygrad.strategy.replica import Replica
@@ -43,6 +44,7 @@ class _Sharding(_Base):
 
     @override
     def set_world_ranks(self) -> None:
+        """Lightning calls this once it has set the accelerator and the devices, and before it relies on either."""
         if type(self.accelerator).__module__.startswith("pytorch_lightning."):
             self.__class__ = _ForPytorchLightning  # type: ignore[assignment]
         if place := worker.current():
@@ -123,6 +125,7 @@ class _Sharding(_Base):
         return reason is None
 
     def _settle(self) -> None:
+        """Tell the sharded optimizers who averages, whether there is a scaler, and how long to wait."""
         self._is_settled = True
         for optimizer in self._sharded():
             optimizer.exchange.average = None if self.averages_in_grad else True
