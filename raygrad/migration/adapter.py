@@ -13,6 +13,7 @@ from raygrad.migration.factors import Factors
 
 Group = Mapping[str, Any]
 State = dict[str, Any]
+Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass
@@ -35,7 +36,7 @@ class NeutralState:
 class Place:
     """Where a flat range lies in its parameter."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     start: int = 0
     count: int = 0
 
@@ -98,7 +99,7 @@ class Adapter(abc.ABC):
         """The factor by which the momentum decays in a step, or None if the group keeps no momentum."""
 
     @abc.abstractmethod
-    def response(self, group: Group, step: int, shape: tuple[int, ...], weight_rms: float) -> Response:
+    def response(self, group: Group, step: int, shape: Shape, weight_rms: float) -> Response:
         """The rule's answer to gradients, for a parameter that has taken `step` steps."""
 
     def decoupled(self, group: Group) -> bool:
@@ -117,6 +118,17 @@ class Adapter(abc.ABC):
         """The constructor's arguments, with a migration's defaults."""
         parameters = list(inspect.signature(self.optimizer_class).parameters.values())[1:]
         return {each.name: each.default for each in parameters if each.default is not each.empty} | dict(self.defaults)
+
+
+def filled(beta: float, step: int) -> float:
+    """The share of a moving average that `step` values have filled. A count that was reset stands beside a full one."""
+    return 1 - float(beta) ** step if step else 1.0
+
+
+def complete(neutral: NeutralState) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The momentum, the second moment and the count, all of which `write` is sure to get."""
+    assert neutral.momentum is not None and neutral.second_moment is not None and neutral.step is not None
+    return neutral.momentum, neutral.second_moment, neutral.step
 
 
 def jitter(memory: float, fresh: float | None = None) -> float:

@@ -1,6 +1,5 @@
 """Migrating the optimizer in a checkpoint, with no model at hand."""
 
-import copy
 import dataclasses
 import pickle
 from collections.abc import Mapping
@@ -11,12 +10,11 @@ import torch
 
 from raygrad.errors import ConfigurationError
 from raygrad.migration import lineage
-from raygrad.migration.adapter import Adapter
 from raygrad.migration.code_rates import CodeRates
-from raygrad.migration.groups import guess_matrices
 from raygrad.migration.migration import Migration
 from raygrad.migration.report import MigrationReport
 from raygrad.migration.schedulers import rescaled_rates, scheduler_changes, with_inner
+from raygrad.migration.stand_in import keys_of, stand_in
 from raygrad.migration.target import Target
 
 _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
@@ -24,6 +22,7 @@ _WEIGHT_KEYS = ("state_dict", "model", "model_state_dict", "model_state")
 _NO_RATES = {"gamma", "factor", "start_factor", "end_factor", "power", "total_size", "step_ratio"}
 _NO_RATES |= {"eps", "threshold", "best", "mode_worse", "T_cur", "T_i", "T_max"}
 _STEP_KEYS = ("global_step", "step", "iter_num")
+_RESUME = "Change the optimizer in the code and resume with raygrad.OptimizerMigration()."
 
 
 def convert(
@@ -61,16 +60,13 @@ def convert(
 
 def _load(path: Path, trust: bool) -> dict[str, Any]:
     if path.is_dir():
-        raise ConfigurationError(
-            f"{path} is a folder, and convert takes one file. For a sharded checkpoint, change the optimizer in the "
-            "code and resume with raygrad.OptimizerMigration()."
-        )
+        raise ConfigurationError(f"{path} is a folder, and convert takes one file. {_RESUME}")
     if not path.is_file():
         raise ConfigurationError(f"There is no checkpoint at {path}.")
     try:
         checkpoint = torch.load(path, "cpu", weights_only=not trust)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-        hint = "" if trust else " If it holds objects of your own classes, and you trust it, add trust=True (--trust)."
+        hint = "" if trust else " If it holds objects of your own, and you trust it, add trust=True (--trust=true)."
         raise ConfigurationError(f"{path} cannot be read as a checkpoint of tensors and plain values.{hint}") from error
     if not isinstance(checkpoint, dict):
         raise ConfigurationError(f"{path} holds a {type(checkpoint).__name__}, not a checkpoint's dict.")
@@ -89,32 +85,19 @@ def _convert(
     saved, record = states[index], lineage.read_record(checkpoint)
     entry = dict(enumerate(record["optimizers"])).get(index) or {}
     adapter = lineage.saved_kind(entry, saved, from_kind)
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
     weights: Mapping[str, Any] = next(
         (checkpoint[key] for key in _WEIGHT_KEYS if isinstance(checkpoint.get(key), Mapping)), {}
     )
-    shapes = [_shape(saved["state"].get(key, {}), adapter) for key in keys]
-    names = entry.get("names") or _guess_names(saved, shapes, weights)
     if (adapter.relative or target.adapter.relative) and target.lr is None and not weights:
         raise ConfigurationError("Adafactor's rate is relative to the weights, which this file lacks. Give lr=.")
-    parameters = [
-        _stand_in(weights.get(name), shape, saved["state"].get(key, {}))
-        for key, name, shape in zip(keys, names, shapes, strict=True)
-    ]
-    if target.adapter.name == "muon" and not all(
-        name or shape is not None for name, shape in zip(names, shapes, strict=True)
-    ):
+    old = stand_in(adapter, saved, weights, entry.get("names"))
+    if target.adapter.name == "muon" and not old.knows_all_shapes:
         raise ConfigurationError(
-            "Muon needs every parameter's shape, and this checkpoint does not tell them all. Change the optimizer in "
-            "the code and resume with raygrad.OptimizerMigration()."
+            f"Muon needs every parameter's shape, and this checkpoint does not tell them all. {_RESUME}"
         )
-    matrices = (
-        entry["matrices"]
-        if entry
-        else guess_matrices([tuple(each.shape) for each in parameters], [name or "" for name in names])
-    )
+    matrices = entry["matrices"] if entry else old.guess_matrices()
     step = next((checkpoint[key] for key in _STEP_KEYS if isinstance(checkpoint.get(key), int)), None)
-    migration = Migration(_rebuild(adapter, saved, keys, parameters), target, step=step, matrices=matrices)
+    migration = Migration(old.optimizer, target, step=step, matrices=matrices)
     schedulers = _schedulers(checkpoint, states, index, entry)
     report = migration.prepare()
     if dry_run:
@@ -122,7 +105,7 @@ def _convert(
     report = dataclasses.replace(migration.commit(), optimizer=index)
     for fields in with_inner(schedulers):
         fields.update(scheduler_changes(fields, migration.rates.factors, migration.new.param_groups))
-    _write_back(saved, keys, migration.new.state_dict())
+    _write_back(saved, migration.new.state_dict())
     report = dataclasses.replace(
         report, notes=(*report.notes, *_scheduler_notes(saved, schedulers, migration.rates.factors[0]))
     )
@@ -130,61 +113,11 @@ def _convert(
         described = lineage.describe(migration.new, entry.get("began_as", str(adapter.name)), None)
         code_rates = CodeRates(**entry.get("code_rates", {}))
         code_rates.note_switch(migration.rates.factors, migration.new.param_groups)
-        described |= {"names": names, "matrices": sorted(matrices), "code_rates": dataclasses.asdict(code_rates)}
+        described |= {"names": old.names, "matrices": sorted(matrices), "code_rates": dataclasses.asdict(code_rates)}
         entries = dict(enumerate(record["optimizers"])) | {index: entry | described}
         optimizers = [entries.get(number) for number in range(len(states))]
         checkpoint[lineage.KEY] = record | {"optimizers": optimizers, "trial": None}  # it ends a probation
     return report
-
-
-def _shape(state: Mapping[str, Any], adapter: Adapter) -> tuple[int, ...] | None:
-    if "row_var" in state:
-        return (*state["row_var"].shape[:-1], state["col_var"].shape[-1])
-    tensors = [value for key, value in state.items() if torch.is_tensor(value) and key not in adapter.summary_keys]
-    return tuple(tensors[0].shape) if tensors else None
-
-
-def _guess_names(
-    saved: Mapping[str, Any], shapes: list[tuple[int, ...] | None], weights: Mapping[str, Any]
-) -> list[Any]:
-    """A group lists its parameters in the model's order, so each is the next unclaimed tensor of its shape."""
-    tensors = {name: each for name, each in weights.items() if torch.is_tensor(each) and each.is_floating_point()}
-    first_names = {(each.data_ptr(), each.shape): name for name, each in reversed(tensors.items())}  # of tied weights
-    free = [name for name in tensors if name in first_names.values()]
-    if len(saved["param_groups"]) == 1 and len(free) == len(shapes) and not any(shapes):
-        return free
-    names: list[str | None] = []
-    for group in saved["param_groups"]:
-        later = list(free)
-        for given in group.get("param_names") or [None] * len(group["params"]):
-            shape = shapes[len(names)]
-            name = given if given in later else next((each for each in later if tensors[each].shape == shape), None)
-            names.append(name)
-            if name is not None:
-                later = later[later.index(name) + 1 :]
-                free.remove(name)
-    return names
-
-
-def _stand_in(weights: torch.Tensor | None, shape: tuple[int, ...] | None, state: Mapping[str, Any]) -> torch.Tensor:
-    """Of the state's dtype, which is float32 beside half-precision weights that have masters."""
-    like = next((value for value in state.values() if torch.is_tensor(value) and value.ndim), weights)
-    dtype = torch.float32 if like is None else like.dtype
-    return torch.zeros(shape or (), dtype=dtype) if weights is None else weights.detach().to(dtype)
-
-
-def _rebuild(
-    adapter: Adapter, saved: Mapping[str, Any], keys: list[Any], parameters: list[torch.Tensor]
-) -> torch.optim.Optimizer:
-    by_key = dict(zip(keys, parameters, strict=True))
-    optimizer = adapter.optimizer_class([{"params": []}], **adapter.defaults)
-    groups = [
-        optimizer.defaults | copy.deepcopy(group) | {"params": [by_key[key] for key in group["params"]]}
-        for group in saved["param_groups"]
-    ]
-    optimizer.state.update({by_key[key]: dict(state) for key, state in saved["state"].items() if key in by_key})
-    optimizer.__setstate__({"param_groups": groups})
-    return optimizer
 
 
 def _schedulers(checkpoint: Mapping[str, Any], states: list[Any], index: int, entry: Mapping[str, Any]) -> list[Any]:
@@ -198,8 +131,7 @@ def _schedulers(checkpoint: Mapping[str, Any], states: list[Any], index: int, en
     if "schedulers" in entry:
         return [found[number] for number in entry["schedulers"]]
     raise ConfigurationError(
-        "The checkpoint has several optimizers and does not say which scheduler drives which. Change the optimizer in "
-        "the code and resume with raygrad.OptimizerMigration()."
+        f"The checkpoint has several optimizers and does not say which scheduler drives which. {_RESUME}"
     )
 
 
@@ -218,8 +150,9 @@ def _scheduler_notes(saved: Mapping[str, Any], schedulers: list[Any], factor: fl
     return [f"if the scheduler's {name} is a rate, multiply it by {factor:.6g}" for name in sorted(numbers)]
 
 
-def _write_back(saved: dict[str, Any], keys: list[Any], new: Mapping[str, Any]) -> None:
+def _write_back(saved: dict[str, Any], new: Mapping[str, Any]) -> None:
     """Under the file's own keys, which may be names. What else it keeps there, fp32 masters say, stays."""
+    keys = keys_of(saved)
     stepped = {index: state for index, state in new["state"].items() if saved["state"].get(keys[index])}
     saved["state"] = {keys[index]: state for index, state in stepped.items() if state}
     saved["param_groups"] = [
