@@ -8,7 +8,7 @@ import torch
 
 from raygrad.errors import ConfigurationError
 from raygrad.log import logger
-from raygrad.migration.adapter import Adapter
+from raygrad.migration.adapter import Adapter, Group
 from raygrad.migration.code_rates import CodeRates
 from raygrad.migration.evidence import reference_rates
 from raygrad.migration.groups import CYCLE_KEYS, find_matrices, parameters_of
@@ -33,8 +33,7 @@ def read_record(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
 def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     """Each group's values of the constructor's arguments."""
     adapter = find_adapter(optimizer)
-    known = [*adapter.arguments(), "matrices"] if adapter else []
-    return [{name: group[name] for name in known if name in group} for group in optimizer.param_groups]
+    return [_settings(adapter, group) if adapter else {} for group in optimizer.param_groups]
 
 
 def saved_kind(entry: Mapping[str, Any] | None, saved: Mapping[str, Any] | None, from_kind: str | None) -> Adapter:
@@ -115,36 +114,45 @@ def resume(
     if not entry and (saved is None or (own is None and from_kind is None and _looks_like(built, saved))):
         return Resumption(built)
     current = saved_kind(entry, saved, from_kind)
-    settings = saved["param_groups"] if saved else (entry or {})["settings"]
     code_changed = not entry or entry["began_as"] != kind_name(built)
+    rates = CodeRates(**entry["code_rates"]) if entry else CodeRates()
     is_adamw_too = own is not None and own.name == "adam" and built.defaults.get("decoupled_weight_decay")
     if current is own or (is_adamw_too and not entry and current.name == "adamw"):
-        return Resumption(built)
+        return Resumption(built) if code_changed else _as_migrated(built, built, rates)
     if own is None:
         raise ConfigurationError(
             f"The checkpoint holds the state of {current.name}, and the code builds {type(built).__qualname__}, which "
             "raygrad cannot migrate to. Add its kind with raygrad.register_kind, or go back to the old optimizer."
         )
+    loader = _loader(built, current, saved["param_groups"] if saved else (entry or {})["settings"])
+    if not code_changed:
+        return _as_migrated(loader, built, rates)
+    uncut = [rate * rates.factor(number) for number, rate in enumerate(rates.built)]
+    return Resumption(loader, own, settings_of(built), [_schedule(group) for group in built.param_groups], uncut)
+
+
+def _loader(built: torch.optim.Optimizer, kind: Adapter, settings: Sequence[Group]) -> torch.optim.Optimizer:
+    """An optimizer of the checkpoint's kind and settings, for the code's parameters."""
     if len(settings) != len(built.param_groups):
         raise ConfigurationError(
             f"The checkpoint has {len(settings)} parameter groups, and the code {len(built.param_groups)}. "
             "A migration keeps the groups: build the same ones."
         )
     groups = [
-        current.arguments()
-        | {name: saved_group[name] for name in (*current.arguments(), "matrices") if name in saved_group}
+        kind.arguments()
+        | {name: saved_group[name] for name in (*kind.arguments(), "matrices") if name in saved_group}
         | {name: group[name] for name in ("params", "param_names") if name in group}
         for group, saved_group in zip(built.param_groups, settings, strict=True)
     ]
     for group, code in zip(groups, built.param_groups, strict=True):
         group |= {name: value for name, value in code.items() if name not in (*built.defaults, "matrices")}
-    loader = successor(built, current, groups)
-    if not code_changed:
-        return Resumption(loader)
-    settings = [_settings(own, group) for group in built.param_groups]
-    rates = CodeRates(**entry["code_rates"]) if entry else CodeRates()
-    uncut = [rate * rates.factor(number) for number, rate in enumerate(rates.built)]
-    return Resumption(loader, own, settings, [_schedule(group) for group in built.param_groups], uncut)
+    return successor(built, kind, groups)
+
+
+def _as_migrated(loader: torch.optim.Optimizer, built: torch.optim.Optimizer, rates: CodeRates) -> Resumption:
+    """No state dict holds the rate of a group that is added later, which the run's migrations have rescaled."""
+    loader.defaults["lr"] = built.defaults["lr"] * rates.factor(0)
+    return Resumption(loader)
 
 
 def _schedule(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -156,6 +164,7 @@ def _base(group: Mapping[str, Any]) -> float:
 
 
 def _settings(adapter: Adapter, group: dict[str, Any]) -> dict[str, Any]:
+    """Muon's matrices are spelled out: where a group names none, a migration would pick others than the class does."""
     settings = {name: group[name] for name in adapter.arguments() if name in group}
     return settings | ({"matrices": takes_muon(group)} if adapter.name == OptimizerKind.MUON else {})
 

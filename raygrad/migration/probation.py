@@ -4,16 +4,19 @@ import dataclasses
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from raygrad.migration import schedulers as schedules
 from raygrad.migration.lineage import settings_of
 from raygrad.migration.migration import Migration
-from raygrad.migration.pieces import is_sharded, successor
-from raygrad.migration.registry import adapter_of
+from raygrad.migration.pieces import is_sharded
+from raygrad.migration.registry import rule_of
 from raygrad.migration.report import MigrationReport, MigrationStatus
 from raygrad.migration.snapshot import Snapshot
+from raygrad.optim import handover
+from raygrad.optim.shardable import arguments_of
 from raygrad.stats.loss_band import step_noise, upper_limit
 
 NORM_FACTOR = 10.0
@@ -80,7 +83,7 @@ class Probation:
     ) -> None:
         self.snapshot = Snapshot(model, optimizers)
         self._index = list(optimizers).index(migration.old)
-        self._adapter = adapter_of(migration.old)
+        self._rule, self._defaults = rule_of(migration.old), dict(migration.old.defaults)
         # A sharded optimizer holds buffers beside its state, so it is let go and built again if need be.
         self._old = None if is_sharded(migration.old) else migration.old
         self._groups = [dict(group) for group in migration.old.param_groups]
@@ -89,7 +92,7 @@ class Probation:
         self.schedulers = migration.schedulers
         self._cycles = [(each, vars(each).get("cycle_momentum")) for each in schedules.with_inner(self.schedulers)]
 
-    def roll_back(self, optimizers: Sequence[torch.optim.Optimizer]) -> torch.optim.Optimizer:
+    def roll_back(self, optimizers: Sequence[Any]) -> torch.optim.Optimizer:
         """Restore the snapshot, and return the old optimizer, with its schedule moved on to the present."""
         new, inverse = optimizers[self._index], self.inverse_factors
         # A group that was added in the meantime takes the first group's settings, with its own parameters.
@@ -104,7 +107,8 @@ class Probation:
             for saved, current, back in zip(before, new.param_groups, inverse, strict=True)
         ]
         new.state.clear()  # to make room
-        old = self._old or successor(new, self._adapter, groups)
+        old = self._old or handover.successor(new, self._rule, groups, **arguments_of(self._rule, self._defaults))
+        old.defaults.update(self._defaults)
         for group in groups[len(old.param_groups) :]:
             old.add_param_group(group)
         for group, settings in zip(old.param_groups, groups, strict=True):

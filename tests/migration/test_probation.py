@@ -8,12 +8,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import raygrad
 from raygrad.migration.mailbox import Mailbox
+from raygrad.migration.migration import Migration
 from raygrad.migration.order import MigrationOrder
-from raygrad.migration.probation import Band
+from raygrad.migration.probation import Band, Probation
 from raygrad.migration.snapshot import Snapshot
+from raygrad.migration.target import Target
+from raygrad.migration.trial import Trial
 from raygrad.migration.voting import Voters
 from raygrad.optim.handover import shard_in_place
+from raygrad.optim.muon import takes_muon
 from tests.migration.toys import Net, assert_same, frozen, train
 
 
@@ -89,6 +94,48 @@ def restored_under_zero():
 
 def test_a_snapshot_restores_torchs_own_sharded_optimizer(ranks):
     ranks(2).run(restored_under_zero)
+
+
+def on_probation(model, old, kind, **options):
+    migration = Migration(old, Target.parse(kind, options), model=model)
+    migration.prepare()
+    probation = Probation(migration, model, [old])
+    report = migration.commit()
+    train(model, migration.new, [3])
+    return migration.new, probation, report
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("kind", ["adamw", "lion"])
+def test_a_group_that_is_added_after_a_rollback_gets_the_old_defaults(kind, sharded):
+    model = Net()
+    old = torch.optim.AdamW([{"params": model.parameters(), "lr": 5e-3, "weight_decay": 0.0}], lr=1e-3)
+    train(model, shard_in_place(old) if sharded else old, range(3))
+    defaults = dict(old.defaults)
+    new, probation, _ = on_probation(model, old, kind, lr=30.0, weight_decay=0.5)
+    back = probation.roll_back([new])
+    back.add_param_group({"params": [torch.ones(2)]})
+    assert {name: back.param_groups[1][name] for name in defaults} == defaults
+
+
+def test_torchs_muon_comes_back_sharded():
+    model, twin = Net(), Net()
+    old, untouched = (shard_in_place(torch.optim.Muon([each.hidden.weight])) for each in (model, twin))
+    train(model, old, range(3))
+    new, probation, _ = on_probation(model, old, "lion")
+    train(model, back := probation.roll_back([new]), [3])
+    train(twin, untouched, range(4))
+    assert_same((model.state_dict(), frozen(back)["state"]), (twin.state_dict(), frozen(untouched)["state"]))
+
+
+def test_after_a_resume_the_way_back_gives_muon_the_matrices_that_it_had():
+    model = Net()
+    train(model, old := raygrad.Muon(model.parameters()), range(3))
+    new, probation, report = on_probation(model, old, "lion")
+    trial = Trial("order", report, probation, Band(()), 5, probation.settings)
+    resumed = Trial.from_state(trial.state_dict(), Snapshot(model, [new]))
+    (way_back := Migration(new, resumed.way_back(new), model=model)).prepare()
+    assert takes_muon(way_back.new.param_groups[0]) == [each.ndim == 2 for each in model.parameters()]
 
 
 def rounds_of_a_mailbox():
