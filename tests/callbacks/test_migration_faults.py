@@ -21,11 +21,9 @@ from raygrad.migration import transfer
 from raygrad.migration.migration import Migration
 from raygrad.migration.order import MigrationOrder
 from tests.callbacks import toy
-from tests.callbacks.test_migration import Asker, Module, by_hand, fit
-from tests.callbacks.test_migration_resume import saving_fit
+from tests.callbacks.migrating import Asker, Module, by_hand, fit, saving_fit
 from tests.cluster.test_faults import find
-from tests.migration.test_ranks import failing
-from tests.migration.toys import assert_same
+from tests.migration.toys import assert_same, failing
 from tests.programs import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

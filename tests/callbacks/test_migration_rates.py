@@ -9,8 +9,7 @@ import raygrad
 from raygrad import OptimizerMigration
 from raygrad.migration.code_rates import CodeRates
 from tests.callbacks import toy
-from tests.callbacks.test_migration import Module, cosine, fit
-from tests.callbacks.test_migration_resume import saving_fit
+from tests.callbacks.migrating import Module, cosine, fit, saving_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler as lrs
 import raygrad
 from raygrad import ConfigurationError, OptimizerMigration
 from tests.callbacks import toy
-from tests.callbacks.test_migration import (
+from tests.callbacks.migrating import (
     Module,
     Unfreezing,
     Validated,
@@ -19,6 +19,7 @@ from tests.callbacks.test_migration import (
     fit,
     on_tour,
     partly_frozen,
+    saving_fit,
     slow_cosine,
     tour,
 )
@@ -26,14 +27,6 @@ from tests.migration.toys import PARAMETERS, assert_same, batch, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SCHEDULE = {2: "muon", 4: "lion", 10: "radam"}
-
-
-def saver(root):
-    return ModelCheckpoint(root, "{step}", every_n_train_steps=4, save_top_k=-1)
-
-
-def saving_fit(root, module, *callbacks, **options):
-    return fit(root, module, *callbacks, saver(root), enable_checkpointing=True, **options)
 
 
 def test_a_resumed_run_is_bit_exact_and_no_entry_fires_twice(tmp_path):
@@ -47,6 +40,13 @@ def test_a_resumed_run_is_bit_exact_and_no_entry_fires_twice(tmp_path):
         assert (
             [each.step for each in callback.reports] == [each.step for each in callback.run.migrations()] == [2, 4, 10]
         )
+
+
+@pytest.mark.parametrize("kind", ["adamw", "lion"])
+def test_a_group_that_is_added_after_a_resume_gets_the_rate_that_it_would_have_had(tmp_path, kind):
+    whole = saving_fit(tmp_path, Module(), OptimizerMigration({2: {"to": kind, "lr": 1e-4}}), steps=5)
+    resumed = fit(tmp_path, Module(), OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt", steps=5)
+    assert resumed.optimizers[0].defaults["lr"] == whole.optimizers[0].defaults["lr"] < 1e-4
 
 
 def on_ranks(root, resume, dtype):

@@ -17,7 +17,7 @@ from raygrad.migration.snapshot import Snapshot
 from raygrad.optim import handover
 from raygrad.optim.handover import shard_in_place
 from raygrad.optim.sharded import ShardedOptimizer
-from tests.migration.toys import KINDS, Net, assert_same, build, frozen, train, trained
+from tests.migration.toys import KINDS, Net, assert_same, build, failing, frozen, train, trained
 
 
 def comparable(report):
@@ -120,17 +120,6 @@ FAULTS = {
     "converting the state, late": (transfer.Transfer, "_finish", 0),
     "choosing the rate": (migration, "choose_rates", 0),
 }
-
-
-def failing(owner, name, calls):
-    real, counter = getattr(owner, name), itertools.count()
-
-    def fail(*args, **kwargs):
-        if next(counter) >= calls:
-            raise torch.OutOfMemoryError("no room")
-        return real(*args, **kwargs)
-
-    return mock.patch.object(owner, name, fail)
 
 
 def failing_as_masters_move():

@@ -1,6 +1,8 @@
 """A small model with every sort of parameter, and data that depends on the step alone."""
 
 import copy
+import itertools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -70,6 +72,18 @@ def trained(kind, steps=12, dtype=torch.float32, **arguments):
     optimizer = build(model, kind, **arguments)
     train(model, optimizer, range(steps))
     return model, optimizer
+
+
+def failing(owner, name, calls):
+    """A patch under which `owner.name` runs out of memory after so many calls."""
+    real, counter = getattr(owner, name), itertools.count()
+
+    def fail(*args, **kwargs):
+        if next(counter) >= calls:
+            raise torch.OutOfMemoryError("no room")
+        return real(*args, **kwargs)
+
+    return mock.patch.object(owner, name, fail)
 
 
 def frozen(optimizer):

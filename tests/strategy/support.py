@@ -1,14 +1,12 @@
 """A small model, and a fit that gives back all that a test compares."""
 
-import contextlib
-import logging
-
 import lightning
 import torch
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
 from raygrad import ShardedStrategy
+from tests.callbacks.toy import said
 from tests.optim.support import rank_and_size, small_buckets
 
 
@@ -89,18 +87,7 @@ def outcome(trainer):
 def compare_with_ddp(make_model, options=dict, transport="paired", ddp=None, tolerance=2e-5):
     """Returns the sharded fit's Trainer and what raygrad said. `options` makes the Trainer's, afresh for each."""
     expected = outcome(fit(make_model(), DDPStrategy(**ddp or {}), **options()))
-    with lines_logged() as lines:
+    with said() as lines:
         trainer = fit(make_model(), ShardedStrategy(**ddp or {}), transport, **options())
     torch.testing.assert_close(outcome(trainer), expected, rtol=10 * tolerance, atol=tolerance)
     return trainer, lines
-
-
-@contextlib.contextmanager
-def lines_logged():
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda entry: lines.append(entry.getMessage())
-    logging.getLogger("raygrad").addHandler(handler)
-    try:
-        yield lines
-    finally:
-        logging.getLogger("raygrad").removeHandler(handler)

@@ -3,7 +3,6 @@
 import inspect
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,10 +11,9 @@ import torch.distributed as dist
 
 from raygrad import ConfigurationError, ShardedStrategy
 from raygrad.cluster import worker
+from tests.programs import REPOSITORY
 from tests.ranks import free_port
 from tests.strategy.support import Model, fit, loader, make_trainer
-
-ROOT = Path(__file__).parents[2]
 
 
 def under_ddp():
@@ -23,7 +21,7 @@ def under_ddp():
 
 
 def python(*arguments):
-    run = subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, capture_output=True, text=True)
+    run = subprocess.run([sys.executable, *map(str, arguments)], cwd=REPOSITORY, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return run.stdout
 

@@ -20,7 +20,8 @@ from raygrad import ShardedStrategy
 from raygrad.optim import paired
 from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.stats import record
-from tests.strategy.support import Layers, Model, adamw, compare_with_ddp, fit, lines_logged, outcome
+from tests.callbacks.toy import said
+from tests.strategy.support import Layers, Model, adamw, compare_with_ddp, fit, outcome
 
 
 def scatters_like_ddp(make_model=Model, options=dict, **more):
@@ -395,7 +396,7 @@ class OtherPackage(Layers, pytorch_lightning.LightningModule):
 def other_package():
     expected = outcome(fit(Model(), DDPStrategy(), gradient_clip_val=0.1))
     for strategy in (ShardedStrategy(), "raygrad"):
-        with lines_logged() as lines:
+        with said() as lines:
             trainer = fit(OtherPackage(), strategy, package=pytorch_lightning, gradient_clip_val=0.1)
         torch.testing.assert_close(outcome(trainer), expected, rtol=2e-4, atol=2e-5)
         assert isinstance(trainer.strategy, ShardedStrategy)
