@@ -26,6 +26,8 @@ ACTIONS = {
 }
 _GUARDED = ("nonfinite", "explosion")
 _LAST_RESORTS = ("rollback", "stopped")  # these follow after the fault
+# Alerts have no field for this, so it is read from their words. tests/report/test_incidents.py holds the two together.
+_SUBJECT = re.compile("non-finite (loss|weights|gradient)|gradient spike")
 _AFTERMATH_STEPS = 10
 _LASTING_STEPS = 100  # of a fault that lasts this long, the guard then tells once in as many
 
@@ -53,9 +55,9 @@ class Incident:
         alert = self.first
         if alert.kind not in ("nonfinite", *ACTIONS):
             return FAULTS.get(alert.kind, alert.kind.replace("_", " "))
-        if subject := re.search("non-finite (loss|weights|gradient)|gradient spike", alert.message):
+        if subject := _SUBJECT.search(alert.message):
             return subject[0]
-        return "high loss" if alert.kind in _LAST_RESORTS else FAULTS["nonfinite"]
+        return "high loss" if alert.kind in _LAST_RESORTS and alert.rank is None else FAULTS["nonfinite"]
 
     @property
     def is_nonfinite(self) -> bool:
@@ -70,7 +72,9 @@ class Incident:
     def response(self) -> str:
         """As in "SpikeGuard skipped the step and rolled back"; empty if it did nothing."""
         skips = sum(alert.kind == "skipped" for alert in self.alerts)
-        phrases = ACTIONS | ({"skipped": f"skipped {skips:,} steps"} if skips > 1 else {})
+        # A stop's own message gives the count that led to it, and one more step is under way by then.
+        several = "steps" if "stopped" in self.actions else f"{skips:,} steps"
+        phrases = ACTIONS | ({"skipped": f"skipped {several}"} if skips > 1 else {})
         done = [phrases[kind] for kind in self.actions]
         dropped = next((alert.rank for alert in self.alerts if alert.kind == "rank_dropped"), self.first.rank)
         if dropped is None or dropped != self.first.rank:

@@ -50,7 +50,7 @@ class Source:
         world_sizes = np.array([len(attempt.nodes) for attempt in self.manifest.attempts])
         whole = self.steps["ranks"] == world_sizes[self.steps["attempt"].astype(int)]
         suspect = steps >= min((alert.step for alert in nonfinite), default=np.inf)
-        if not any("non-finite loss" in alert.message for alert in nonfinite):
+        if not any(incident.what == "non-finite loss" for incident in self.incidents):
             suspect &= np.isin(self.steps["optimizer"], self.steps["optimizer"][np.isfinite(loss)])
         return np.isinf(loss) | (np.isnan(loss) & whole & suspect)
 

@@ -24,8 +24,3 @@ def duration(seconds: float) -> str:
 def series(items: list[str]) -> str:
     """As in "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def shortened(name: str, most: int) -> str:
-    """The end of a name tells more than its start."""
-    return name if len(name) <= most else "…" + name[1 - most :]

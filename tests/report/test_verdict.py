@@ -48,9 +48,10 @@ def every(first, end, fault):
             "Gradient spike on rank 2 at step 9. SpikeGuard clipped the gradient.",
         ),
         ({20: SKIP, 21: ROLLBACK}, "recovered", f"{NAN} SpikeGuard skipped the step and rolled back."),
+        (every(20, 24, SKIP), "recovered", f"{NAN} SpikeGuard skipped 4 steps."),
         ({20: {"nan": 1}, 21: ROLLBACK}, "recovered", f"{NAN} SpikeGuard rolled back."),
         ({8: ROLLBACK, 39: STOP}, "failed", "High loss at step 8. SpikeGuard rolled back and stopped the run."),
-        (every(20, 39, SKIP) | {39: STOP}, "failed", f"{NAN} SpikeGuard skipped 19 steps and stopped the run."),
+        (every(20, 39, SKIP) | {39: STOP}, "failed", f"{NAN} SpikeGuard skipped steps and stopped the run."),
         # What the guard did about one fault does not excuse another.
         ({20: SKIP, 35: {"spike": 0}}, "warning", "Exploding gradient on rank 0 at step 35."),
         ({20: {"spike": 2}, 22: SKIP}, "warning", "Exploding gradient on rank 2 at step 20."),
