@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ray
 
-from raygrad.cluster import janitor, processes
+from raygrad.cluster import janitor, processes, ray_train_private
 from raygrad.cluster.embedded import embedded_ray
 from raygrad.cluster.interrupts import SIGNALS
 from raygrad.cluster.room import is_listening
@@ -32,6 +32,7 @@ def connected(address: str | None, cpus: int) -> Iterator[Path | None]:
     address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
         stack.enter_context(processes.environment(**_TRAIN_SETTINGS))
+        stack.enter_context(ray_train_private.uncoloured_output())
         if threading.current_thread() is threading.main_thread():
             # Ray and the launch take them over, and never give them back.
             for number in SIGNALS:

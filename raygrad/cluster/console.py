@@ -17,11 +17,15 @@ class _Stream(io.TextIOBase):
 
     def __init__(self, name: str, is_terminal: bool, tell: Callable[[str, str], None]) -> None:
         self._name, self._is_terminal, self._tell = name, is_terminal, tell
+        self._owner, self._original = os.getpid(), getattr(sys, name)
 
     def write(self, text: str) -> int:
         if not isinstance(text, str):
             raise TypeError(f"write() argument must be str, not {type(text).__name__}")
-        self._tell(self._name, text)
+        if os.getpid() == self._owner:
+            self._tell(self._name, text)
+        else:  # a loader's forked worker, which lacks the thread that sends
+            print(text, end="", file=self._original, flush=True)
         return len(text)
 
     def writable(self) -> bool:

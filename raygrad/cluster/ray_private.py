@@ -1,4 +1,4 @@
-"""Every private name of Ray that raygrad uses. tests/cluster/test_ray_private.py fails when one moves."""
+"""The private names of Ray that an embedded start uses. tests/cluster/test_ray_private.py fails when one moves."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -2,10 +2,13 @@
 
 import json
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
-from ray._private import ray_constants, state, worker
+from ray._private import ray_constants, ray_logging, state, worker
 from ray.autoscaler.v2.utils import is_autoscaler_v2
 from ray.experimental import internal_kv
 from ray.train.backend import Backend, BackendConfig
@@ -13,6 +16,9 @@ from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from raygrad.cluster import processes
+from raygrad.cluster.patching import replaced
 
 
 def free_resources() -> dict[str, dict[str, float]]:
@@ -28,6 +34,19 @@ def has_autoscaler() -> bool | None:
     # The monitor of a cluster that cannot grow makes up a type for each node.
     types = status.get("autoscaler_report", {}).get("active_nodes")
     return any(not re.fullmatch("node_[0-9a-f]+", name) for name in types) if types else None
+
+
+def label_output(label: str) -> None:
+    """On a worker. Ray's log monitor puts this, and not the actor's class, before each line that it forwards."""
+    for stream in sys.stdout, sys.stderr:
+        print(f"{ray_constants.LOG_PREFIX_ACTOR_NAME}{label}", file=stream, flush=True)
+
+
+@contextmanager
+def uncoloured_output() -> Iterator[None]:
+    """On the driver. Ray colours those labels, and its count of repeated lines, even in a pipe."""
+    with processes.environment(RAY_COLOR_PREFIX="0"), replaced(ray_logging, "_color", str):
+        yield
 
 
 class _GpuSharing(Backend):

@@ -104,7 +104,7 @@ class _Supervisor:
             if group.halt:
                 raise group.halt
             if outcome := group.outcome:
-                if outcome.stopped_at is None:
+                if outcome.stopped_at is None:  # or else it has made way for a larger group
                     return outcome
             elif group.never_started and (false_starts := false_starts + 1) <= _MOST_FALSE_STARTS:
                 continue

@@ -15,7 +15,7 @@ import ray
 import ray.train
 from ray import cloudpickle
 
-from raygrad.cluster import backend, processes, worker
+from raygrad.cluster import backend, processes, ray_train_private, worker
 from raygrad.cluster.actors import ActorLink
 from raygrad.cluster.console import Console
 from raygrad.cluster.directory import Directory
@@ -50,6 +50,7 @@ class Failure:
 
 def work(job: Job, meeting_file: str | None) -> bytes:
     rank = ray.train.get_context().get_world_rank()
+    ray_train_private.label_output(f"rank {rank}")
     line = Line(job.hub, listens=rank == 0)
     line.tell("placed", (rank, socket.gethostname(), ray.get_runtime_context().get_node_id()))
     try:

@@ -1,5 +1,6 @@
 """Training functions with no Lightning, which start sooner. As a program, it launches one that never ends."""
 
+import multiprocessing
 import os
 import sys
 import time
@@ -15,6 +16,11 @@ def fail_and_then_halt(folder):
     with (folder / f"starts-{dist.get_rank()}").open("a") as starts:
         print(os.environ["HOME"], Path.cwd(), os.environ["COLOUR"], sys.argv, file=starts)
     if not (folder / "failed").exists():
+        print("a word from", dist.get_rank(), flush=True)
+        if dist.get_rank() == 0:  # as a loader's worker would
+            child = multiprocessing.get_context("fork").Process(target=print, args=["its child speaks"])
+            child.start()
+            child.join()
         dist.barrier()
         if dist.get_rank() == 1:
             (folder / "failed").touch()

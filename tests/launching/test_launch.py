@@ -70,7 +70,7 @@ def test_a_run_resumes_is_killed_twice_and_stops_with_the_weights_of_an_unbroken
         assert run.history(by)[expected.columns].to_numpy() == pytest.approx(expected.to_numpy())
 
 
-def test_a_failure_is_shown_by_its_own_traceback_and_retried_but_a_halt_is_not(tmp_path):
+def test_a_failure_is_shown_by_its_own_traceback_and_retried_but_a_halt_is_not(capfd, tmp_path):
     options = {"num_workers": 2, "max_failures": 3, "env": {"COLOUR": "red"}, "storage_path": tmp_path}
     with toy.said() as said, pytest.raises(raygrad.TrainingStopped, match="past saving") as halt:
         raygrad.launch(partial(bare.fail_and_then_halt, tmp_path), **options)
@@ -79,6 +79,11 @@ def test_a_failure_is_shown_by_its_own_traceback_and_retried_but_a_halt_is_not(t
     assert failure.startswith("Rank 1 on ")
     assert failure.endswith("ZeroDivisionError: the user's own mistake\nRestart 1 of 3.")
     assert (tmp_path / "starts-0").read_text() == f"{Path.home()} {Path.cwd()} red {sys.argv}\n" * 2
+
+    output = capfd.readouterr().out
+    lines = set(re.sub(r" pid=\d+", "", output).splitlines())
+    assert lines >= {"a word from 0", "(rank 1) a word from 1", "(rank 0) its child speaks"}
+    assert "\x1b" not in output
 
 
 def test_a_killed_driver_leaves_nothing_running(scratch, tmp_path):
