@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raygrad import NotRecordedError, Run, RunFolderError
-from raygrad.store import tables
+from raygrad.store import files, tables
 from tests.aggregation.steps import rank_step, write_run
 
 
@@ -58,6 +58,13 @@ def test_a_long_table_is_split_into_parts(monkeypatch, tmp_path):
         writer.flush()
     assert len(tables.parts(tmp_path, "incidents")) == 3
     assert tables.read(tmp_path, "incidents", Run(tmp_path)._manifest)["step"].to_pylist() == list(range(10))
+
+
+def test_parts_stay_in_order_past_a_thousand_attempts(tmp_path):
+    attempts = [99, 101, 999, 1000]
+    for attempt in attempts:
+        files.write_bytes(tables.path_of(tmp_path, "steps", attempt, 0), b"")
+    assert [attempt for attempt, _ in tables.parts(tmp_path, "steps")] == attempts
 
 
 def test_open_finds_the_newest_run_below_a_folder(tmp_path):

@@ -88,7 +88,7 @@ def path_of(folder: Path, table: str, attempt: int, part: int) -> Path:
 
 def parts(folder: Path, table: str) -> list[tuple[int, Path]]:
     """Each file with its attempt, oldest first."""
-    return [(int(path.name.partition("-")[0]), path) for path in sorted((folder / table).glob(_PART_NAME))]
+    return sorted((int(path.name.partition("-")[0]), path) for path in (folder / table).glob(_PART_NAME))
 
 
 def build(table: str, attempt: int, columns: dict[str, object]) -> pa.Table:
