@@ -1,5 +1,7 @@
 """The demo's launch: two workers train the GPT, one meets a fault, and halfway the driver asks for Lion."""
 
+import contextlib
+import math
 import threading
 import time
 import warnings
@@ -62,4 +64,5 @@ def _ask_for_lion(folder: Path, step: int) -> None:
     """As anyone could from another shell. Rank 0 prints the report."""
     while not (folder / FILE_NAME).exists():
         time.sleep(0.02)
-    raygrad.Run.open(folder).migrate("lion", step=step)
+    with contextlib.suppress(raygrad.MigrationError):  # as after Ctrl-C; the launch says what has happened
+        raygrad.Run.open(folder).migrate("lion", step=step, timeout=math.inf)
