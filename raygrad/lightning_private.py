@@ -1,7 +1,20 @@
-"""Every private name of Lightning that raygrad uses. tests/test_lightning_private.py fails when one moves."""
+"""Lightning's private names. tests/test_lightning_private.py fails when one moves.
+
+Those that only exact resuming needs are in callbacks/loops_private.py.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+SPAWNING_LAUNCHER = "_MultiProcessingLauncher"  # the class behind ddp_spawn and ddp_fork
+WRAPPED_SAMPLER = "_sampler"  # the attribute of a DistributedSamplerWrapper's dataset
+
+
+class IgnoresSavedHyperparameters:
+    """For a subclass of LightningCLI, which would let those of `ckpt_path` replace the config's."""
+
+    def _parse_ckpt_path(self) -> None:
+        pass
 
 
 def logger_step(trainer: Any) -> int:

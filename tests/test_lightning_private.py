@@ -1,6 +1,10 @@
 from datetime import timedelta
 
+import lightning as L
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import RandomSampler
 
 from raygrad import lightning_private
 from tests.callbacks import toy
@@ -31,3 +35,18 @@ def test_the_broadcast_before_each_batch_is_found(tmp_path):
 def test_ddps_options_are_found():
     strategy = DDPStrategy(ddp_comm_hook=print, timeout=timedelta(seconds=7))
     assert lightning_private.ddp_options(strategy) == (True, True, timedelta(seconds=7))
+
+
+def test_the_spawning_launcher_has_that_name():
+    launcher = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_spawn", logger=False).strategy.launcher
+    assert type(launcher).__name__ == lightning_private.SPAWNING_LAUNCHER
+
+
+def test_a_wrapped_sampler_is_found():
+    wrapper = DistributedSamplerWrapper(sampler := RandomSampler(range(4)), num_replicas=2, rank=0)
+    assert getattr(wrapper.dataset, lightning_private.WRAPPED_SAMPLER) is sampler
+
+
+def test_the_method_that_reads_saved_hyperparameters_has_that_name():
+    [name] = (name for name, one in vars(lightning_private.IgnoresSavedHyperparameters).items() if callable(one))
+    assert name in vars(LightningCLI)

@@ -23,6 +23,7 @@ _FLUSH_SECONDS = 2.0
 # The running statistics of a very large job are written less often, so that writing takes this share of the time.
 _WRITING_SHARE = 0.05
 _CLOSING_SECONDS = 5.0  # how long the end waits for ranks that have not said goodbye
+_LONGEST_TICK_SECONDS = 2.0
 _LOGGED = ("grad_norm", "clipped_grad_norm", "noise_scale", "weight_norm", "update_ratio")
 
 
@@ -86,7 +87,7 @@ class RunAggregator:
     def _tick(self) -> None:
         # Time in which this actor did not run is not counted, or its own pause would look like the ranks' silence.
         last, self._last_tick = self._last_tick, self._clock()
-        self._now += min(self._last_tick - last, 2.0)
+        self._now += min(self._last_tick - last, _LONGEST_TICK_SECONDS)
 
     def _advance(self, now: float) -> None:
         with np.errstate(over="ignore", invalid="ignore"):

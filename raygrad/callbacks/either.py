@@ -25,3 +25,8 @@ class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
 def is_a(instance: object, *class_names: str) -> bool:
     """`isinstance` for one of Lightning's classes, from either package."""
     return any(parent.__name__ in class_names for parent in type(instance).__mro__)
+
+
+def holds_whole_model(strategy: object) -> bool:
+    """On every rank. DeepSpeed's is a DDPStrategy too."""
+    return is_a(strategy, "SingleDeviceStrategy", "DDPStrategy") and not is_a(strategy, "DeepSpeedStrategy")

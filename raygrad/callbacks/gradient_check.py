@@ -15,8 +15,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from raygrad import arguments
-from raygrad.callbacks.either import Callback, is_a
+from raygrad.callbacks.either import Callback, holds_whole_model
 from raygrad.callbacks.gradient_check_reduction import ReductionWatch
+from raygrad.callbacks.replay import call_training_step
 from raygrad.checking.alone import Alone
 from raygrad.checking.checker import GradientChecker
 from raygrad.checking.config import GradientCheckConfig
@@ -108,7 +109,7 @@ class GradientCheck(Callback):
 
     def _obstacle(self, trainer: Trainer) -> str | None:
         module, strategy = trainer.lightning_module, trainer.strategy
-        if not is_a(strategy, "SingleDeviceStrategy", "DDPStrategy") or is_a(strategy, "DeepSpeedStrategy"):
+        if not holds_whole_model(strategy):
             return f"{type(strategy).__name__} spreads it over the ranks. `raygrad check` runs it in one process"
         if "dataloader_iter" in inspect.signature(module.training_step).parameters:
             return "training_step fetches its own batches, so it cannot be run again"
@@ -122,8 +123,7 @@ class GradientCheck(Callback):
             with trainer.precision_plugin.train_step_context():
                 if self.loss_fn:
                     return self.loss_fn(module, own)
-                takes_index = len(inspect.signature(module.training_step).parameters) > 1
-                output: Any = module.training_step(own, *[batch_idx] * takes_index)
+                output = call_training_step(module, own, batch_idx)
             return output["loss"] if isinstance(output, Mapping) else output
 
         try:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from raygrad import lightning_private, torch_private
-from raygrad.callbacks.either import Callback, is_a
+from raygrad.callbacks.either import Callback, holds_whole_model
 from raygrad.checking.config import GradientCheckConfig
 from raygrad.checking.reduction import OwnGradients, in_grad
 from raygrad.checking.result import GradientCheckResult
@@ -35,7 +35,7 @@ class ReductionWatch(Callback):
         if self._report is None:
             return
         strategy = trainer.strategy
-        if not is_a(strategy, "DDPStrategy") or is_a(strategy, "DeepSpeedStrategy"):
+        if not holds_whole_model(strategy):
             return self._give_up(trainer, f"{type(strategy).__name__} hides the ranks' own gradients")
         if not lightning_private.ddp_options(strategy).replicas_are_equal:
             return self._give_up(trainer, "DDP is set up to let the ranks differ")

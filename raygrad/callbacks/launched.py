@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 
 from raygrad.callbacks import position
-from raygrad.callbacks.either import Callback, is_a
+from raygrad.callbacks.either import Callback, holds_whole_model, is_a
 from raygrad.callbacks.loops_private import Loops
 from raygrad.callbacks.position import Position
 from raygrad.callbacks.session import Session
 from raygrad.cluster import worker
 from raygrad.errors import ConfigurationError
+from raygrad.lightning_private import SPAWNING_LAUNCHER
 from raygrad.log import logger
 from raygrad.migration.mailbox import Mailbox
 from raygrad.migration.voting import Voters
@@ -74,9 +75,9 @@ def _launched(original: Callable[..., None]) -> Callable[..., None]:
 
 def _check_strategy(trainer: Any, me: worker.Worker) -> None:
     strategy = trainer.strategy
-    if is_a(strategy, "DeepSpeedStrategy") or not is_a(strategy, "DDPStrategy", "SingleDeviceStrategy"):
+    if not holds_whole_model(strategy):
         trouble = "keeps no whole model on rank 0 for the checkpoints"
-    elif is_a(strategy.launcher, "_MultiProcessingLauncher"):
+    elif is_a(strategy.launcher, SPAWNING_LAUNCHER):
         trouble = "would start ranks of its own"
     elif (trainer.world_size, trainer.global_rank) != (me.world_size, me.rank):
         trouble = f"counts {trainer.world_size} where launch started {me.world_size} ranks"

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
+from raygrad.lightning_private import WRAPPED_SAMPLER
+
 RandomState = dict[str, Any]
 
 # The last two lead through Lightning's DistributedSamplerWrapper.
-_WAYS_TO_GENERATORS = ("generator", "batch_sampler", "sampler", "dataset", "_sampler")
+_WAYS_TO_GENERATORS = ("generator", "batch_sampler", "sampler", "dataset", WRAPPED_SAMPLER)
 
 
 def capture(device: torch.device, loaders: Sequence[Any]) -> RandomState:

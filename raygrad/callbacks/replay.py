@@ -57,11 +57,10 @@ class Replay(Callback):
 
     def _replay(self, module: LightningModule) -> str:
         (batch, batch_idx), failed, negative = self._batch, list[str](), list[str]()
-        takes_index = len(inspect.signature(module.training_step).parameters) > 1
         with self._as_before(module), contextlib.ExitStack() as hooks:
             for name, part in list(module.named_modules())[1:]:
                 hooks.enter_context(part.register_forward_hook(partial(_check_output, failed, negative, name)))
-            module.training_step(batch, *[batch_idx] * takes_index)
+            call_training_step(module, batch, batch_idx)
         if any(tensor.isnan().any() for tensor in tensors_in(batch)):
             return "the data loader (the batch holds NaN)"
         # An output whose only fault is -inf is most often a mask.
@@ -90,6 +89,12 @@ class Replay(Callback):
                     buffer.detach().copy_(before)
                 for part in sharded:
                     part.reshard()
+
+
+def call_training_step(module: LightningModule, batch: Any, batch_idx: int) -> Any:
+    """As Lightning does: with the index only if it takes one."""
+    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    return module.training_step(batch, *[batch_idx] * takes_index)
 
 
 def _gpus(module: LightningModule) -> list[torch.device]:

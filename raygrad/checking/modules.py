@@ -70,10 +70,8 @@ class _Examination:
         self._evaluations, self._notes = 0, list[str]()
         self._findings: dict[str, Finding] = {}
         # The backward pass leaves out an embedding's padding row on purpose.
-        embeddings = {
-            name: one for name, one in module.named_modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag)
-        }
-        rows = {id(one.weight): one.padding_idx for one in embeddings.values()}
+        embeddings = (one for one in module.modules() if isinstance(one, nn.Embedding | nn.EmbeddingBag))
+        rows = {id(one.weight): one.padding_idx for one in embeddings}
         self._fixed_rows = {name: rows.get(id(one)) for name, one in module.named_parameters()}
 
         def counted(module: nn.Module) -> Tensor:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 # Anything larger is taken for data, which is only read. Parameters and buffers are covered at any size.
 _MOST_ITEMS, _MOST_ELEMENTS = 10_000, 1 << 22
 
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),)
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _Accessors = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 

@@ -1,7 +1,6 @@
 """raygrad check."""
 
 import sys
-from pathlib import Path
 
 _EXIT_CODES = {"failed": 1, "undetermined": 3}  # 2 is that of wrong usage
 _HELP = """\
@@ -23,7 +22,6 @@ def check(arguments: list[str]) -> None:
     """
     if {"-h", "--help"} & set(arguments):
         return print(_HELP)
-    sys.path.insert(0, str(Path.cwd()))  # as under `python -m`, so that class_path finds the user's modules
     from raygrad.cli import check_config  # Lightning is slow to import, and other commands need none
 
     result = check_config.check(arguments)

@@ -2,7 +2,6 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 
 from raygrad.cluster import processes
 from raygrad.launching import launch
@@ -14,7 +13,6 @@ def fit(arguments: list[str]) -> None:
     Args:
         arguments: Config files, then overrides such as --trainer.max_steps=100.
     """
-    sys.path.insert(0, str(Path.cwd()))  # as under `python -m`, so that class_path finds the user's modules
     with processes.importing():
         from raygrad.cli import fit_config  # Lightning is slow to import, and other commands need none
 

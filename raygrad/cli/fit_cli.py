@@ -11,6 +11,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 import raygrad
 from raygrad.cli import fit_parser
 from raygrad.cluster import worker
+from raygrad.lightning_private import IgnoresSavedHyperparameters
 
 _DDP: dict[str, dict[str, Any]] = {"auto": {}, "ddp": {}, "ddp_spawn": {}} | {
     f"{start}_find_unused_parameters_{flag}": {"find_unused_parameters": flag == "true"}
@@ -30,13 +31,9 @@ class Script:
         """Builds nothing."""
         return self._start(_Reader, {"args": arguments, "run": False})
 
-    def build(self, config: Namespace, builder: "type[Builder]") -> Any:
-        """Builds the model and the Trainer, and fits them."""
-        return self._start(builder, {"args": config.clone(), "run": True})
-
     def fit(self, config: Namespace) -> None:
-        """A worker's function, which has nothing to send back."""
-        self.build(config, Builder)
+        """Builds the model and the Trainer, and fits them."""
+        self._start(_Builder, {"args": config.clone(), "run": True})
 
     def _start(self, half: type[LightningCLI], settings: dict[str, Any]) -> LightningCLI:
         bases = [half, *([self.cli_class] if self.cli_class not in (None, LightningCLI) else []), _Settled]
@@ -93,7 +90,7 @@ class _Reader(LightningCLI):
     before_instantiate_classes = after_instantiate_classes = instantiate_classes
 
 
-class Builder(LightningCLI):
+class _Builder(IgnoresSavedHyperparameters, LightningCLI):
     """A subclass's hooks find the config as under the subcommand `fit`."""
 
     @staticmethod
@@ -103,9 +100,6 @@ class Builder(LightningCLI):
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.launch = args.pop("launch")
         self.config = Namespace(subcommand="fit", fit=args)
-
-    def _parse_ckpt_path(self) -> None:
-        """LightningCLI would let a checkpoint's hyperparameters replace those of the config that the run saves."""
 
     def instantiate_trainer(self, **kwargs: Any) -> L.Trainer:
         """The launch decides on devices, and Lightning's DDP becomes ShardedStrategy with the same options."""

@@ -53,6 +53,7 @@ def _with_flags_set(args: list[str], function: Callable[..., None]) -> list[str]
 
 def _dispatch(args: list[str]) -> None:
     if args[:1] in (["fit"], ["check"]):  # these have LightningCLI's parser
+        sys.path.insert(0, str(Path.cwd()))  # as under `python -m`, so that class_path finds the user's modules
         return _function(args[0])(args[1:])
     chosen = args[0] if args and args[0] in COMMANDS else None
     parser = ArgumentParser(prog="raygrad", description="Watch and steer a PyTorch Lightning run.")

@@ -43,6 +43,6 @@ class Finding:
 
 
 def some_ranks(ranks: list[int]) -> str:
-    """ "rank 3", "ranks 0, 1" or "ranks 0, 1, 2, 3 and 60 more"."""
+    """As in "rank 3", "ranks 0, 1" or "ranks 0, 1, 2, 3 and 60 more"."""
     more = f" and {len(ranks) - 4} more" if len(ranks) > 4 else ""
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:4]))}{more}"

@@ -26,7 +26,7 @@ class Silence:
     def __init__(self, world_size: int, timeout: float) -> None:
         self._world_size = world_size
         self._timeout = timeout
-        self.places: dict[int, Place] = {}
+        self._places: dict[int, Place] = {}
         self._heard: dict[int, float] = {}
         self._moved_at = 0.0
         self._stepped = False
@@ -35,18 +35,18 @@ class Silence:
     def hear(self, places: dict[int, Place], now: float) -> None:
         for rank, place in places.items():
             self._stepped |= place.progress[0] > 1
-            if self.places.get(rank) != place:
+            if self._places.get(rank) != place:
                 self._moved_at, self._reported = now, False
-            self.places[rank], self._heard[rank] = place, now
+            self._places[rank], self._heard[rank] = place, now
 
     def all_finished(self) -> bool:
-        return sum(place.phase == FINISHED for place in self.places.values()) == self._world_size
+        return sum(place.phase == FINISHED for place in self._places.values()) == self._world_size
 
     def check(self, now: float) -> tuple[Finding, Place] | None:
         still = now - self._moved_at
         if self._reported or still < self._timeout * (1 if self._stepped else _FIRST_STEP):
             return None
-        running = {rank: place for rank, place in self.places.items() if place.phase != FINISHED}
+        running = {rank: place for rank, place in self._places.items() if place.phase != FINISHED}
         if not running:
             return None
         self._reported = True
@@ -56,7 +56,7 @@ class Silence:
         least = min(place.progress for place in running.values())
         behind = sorted(mute or [rank for rank, place in running.items() if place.progress == least])
         seen: dict[str, list[int]] = {}
-        for rank, place in sorted(self.places.items()):
+        for rank, place in sorted(self._places.items()):
             seen.setdefault(f"{place.phase}, step {place.step}", []).append(rank)
         detail = "Its process no longer answers. " if mute else ""
         detail += "Last seen: " + "; ".join(f"{some_ranks(ranks)} in {where}" for where, ranks in seen.items()) + "."

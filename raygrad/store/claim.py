@@ -8,13 +8,13 @@ from pathlib import Path
 
 from raygrad.errors import ConfigurationError, LaunchError
 from raygrad.store import files
-from raygrad.store.manifest import Manifest
+from raygrad.store.manifest import LAUNCH_MARKER, Manifest
 from raygrad.store.storage import Storage
 
 
 def marker(storage: Storage, launch_id: str) -> Path:
     """A file by which a worker knows that it sees the driver's folder, and not just one of that name."""
-    return storage.folder / f".launch-{launch_id}"
+    return storage.folder / f"{LAUNCH_MARKER}{launch_id}"
 
 
 @contextlib.contextmanager

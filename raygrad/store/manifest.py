@@ -17,6 +17,7 @@ from raygrad.store import files
 FORMAT = 1
 FILE_NAME = "raygrad.json"
 RUNS_FOLDER = "raygrad_runs"
+LAUNCH_MARKER = ".launch-"  # followed by the id of the launch
 _SEARCH_DEPTH = 4
 _CLOCK_SLACK_SECONDS = 600  # setting the clock, or suspending the machine, shifts a process's apparent start
 _TELLTALES = ("steps", "ranks", "parameters", "latest")
@@ -95,7 +96,7 @@ def _is_dead(pid: int, alive_at: float) -> bool:
 
 def is_launched(run: Path) -> bool:
     """Whether a `launch` holds the run, or did when it was killed. Its further fits lie one folder below its marker."""
-    return any(any(folder.glob(".launch-*")) for folder in (run, run.parent))
+    return any(any(folder.glob(f"{LAUNCH_MARKER}*")) for folder in (run, run.parent))
 
 
 def new_name() -> str:
