@@ -2,37 +2,17 @@
 
 import logging
 import os
-import statistics
 import tempfile
-import time
 import warnings
 
 import lightning as L
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import raygrad
 from benchmarks.common import hardware, print_table
+from benchmarks.turns import cost_of
 from raygrad.demo.gpt import GPT
-
-WARM_UP = 10
-
-
-class Stopwatch(L.Callback):
-    """The mean of all steps after the first few, so that what happens only now and then is counted."""
-
-    def on_train_batch_start(self, trainer, module, batch, batch_idx):
-        if batch_idx == WARM_UP:
-            self.started = self._now(module)
-
-    def on_train_end(self, trainer, module):
-        self.seconds = (self._now(module) - self.started) / (trainer.global_step - WARM_UP)
-
-    def _now(self, module):
-        if module.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
 
 class WandbWatch(L.Callback):
@@ -61,30 +41,20 @@ class Gpt2(Plain):
         self.tokens.weight = self.head.weight
 
 
-def compare(title, model, batch, steps, rounds, folder, wandb_run, **options):
+def compare(title, model, batch, wandb_run, length, **options):
+    """`length` is the steps in a turn."""
     watchers = {
-        "no monitor": list,
-        "both monitors": lambda: [raygrad.GradientMonitor(), raygrad.WeightMonitor()],
-        "wandb.watch": lambda: [WandbWatch(wandb_run)],
+        "nothing, as a check of the method": ([], 300),
+        "both monitors": ([raygrad.GradientMonitor(), raygrad.WeightMonitor()], 1000),  # two rounds of histograms
+        "wandb.watch": ([WandbWatch(wandb_run)], 100),
     }
-
-    def seconds_a_step(callbacks, steps):
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-        stopwatch, data = Stopwatch(), DataLoader([batch] * (WARM_UP + steps), batch_size=None)
-        trainer = L.Trainer(
-            callbacks=[*callbacks, stopwatch], max_epochs=1, devices=1, default_root_dir=folder, **quiet, **options
-        )
-        trainer.fit(model(), data)
-        return stopwatch.seconds
-
-    seconds_a_step(watchers["both monitors"](), 1)  # starts Ray
-    # They take turns, and each round's difference is taken on its own, since the machine's speed wanders.
-    times = [{name: seconds_a_step(make(), steps) for name, make in watchers.items()} for _ in range(rounds)]
-    bare = statistics.median(one["no monitor"] for one in times)
-    added = {name: statistics.median(one[name] - one["no monitor"] for one in times) for name in watchers}
-    rows = [[name, 1000 * (bare + extra), 1000 * extra, f"{extra / bare:.1%}"] for name, extra in added.items()]
-    print_table(title, ["watching", "ms a step", "added, ms", "added"], rows)
-    print(f"wandb.watch adds {added['wandb.watch'] / added['both monitors']:.0f} times as much.")
+    costs = {
+        name: cost_of(callbacks, model(), model(), batch, steps // length, length, **options)
+        for name, (callbacks, steps) in watchers.items()
+    }
+    rows = [[name, 1000 * cost.bare, cost.in_ms()] for name, cost in costs.items()]
+    print_table(title, ["watching", "ms a step without", "added, ms"], rows)
+    print(f"wandb.watch adds {costs['wandb.watch'].added / costs['both monitors'].added:.0f} times as much.")
 
 
 def main():
@@ -96,11 +66,10 @@ def main():
     torch.set_num_threads(1)  # the actors get the other core
     print(hardware())
     with tempfile.TemporaryDirectory() as folder, wandb.init(dir=folder) as run:
-        common = {"folder": folder, "wandb_run": run, "enable_model_summary": False}
-        compare("The demo's GPT on CPU", Plain, torch.randint(256, (16, 65)), 60, 7, accelerator="cpu", **common)
+        compare("The demo's GPT on CPU", Plain, torch.randint(256, (16, 65)), run, 2, accelerator="cpu")
         if torch.cuda.is_available():
             batch = torch.randint(50257, (8, 1025))
-            compare("GPT-2 124M on a GPU", Gpt2, batch, 100, 5, accelerator="gpu", precision="bf16-mixed", **common)
+            compare("GPT-2 124M on a GPU", Gpt2, batch, run, 25, accelerator="gpu", precision="bf16-mixed")
 
 
 if __name__ == "__main__":

@@ -45,14 +45,14 @@ def time_interleaved(candidates, rounds=9, warmup=1, calls=1):
     seconds = {name: [] for name in candidates}
     for _ in range(warmup + rounds):
         for name, function in candidates.items():
-            start = _settled_clock()
+            start = settled_clock()
             for _ in range(calls):
                 function()
-            seconds[name].append((_settled_clock() - start) / calls)
+            seconds[name].append((settled_clock() - start) / calls)
     return {name: statistics.median(times[warmup:]) for name, times in seconds.items()}
 
 
-def _settled_clock():
+def settled_clock():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
