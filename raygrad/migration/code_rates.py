@@ -31,13 +31,14 @@ class CodeRates:
     computed_anew: bool = False
     looks: int = 0
     """Calls of `follow` since the switch."""
+    has_switched: bool = False
 
     def factor(self, number: int) -> float:
         return self.factors[number if number < len(self.factors) else 0]
 
     def note_switch(self, factors: Sequence[float], groups: Groups) -> None:
         self.factors = [self.factor(number) * (factor or 1.0) for number, factor in enumerate(factors)]
-        self.looks = 0
+        self.looks, self.has_switched = 0, True
         self.accept(groups)
 
     def accept(self, groups: Groups) -> None:

@@ -53,10 +53,12 @@ def describe(optimizer: torch.optim.Optimizer, began_as: str, model: torch.nn.Mo
     names: dict[torch.Tensor, str] = (
         {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
     )
+    arguments = adapter.arguments() if (adapter := find_adapter(optimizer)) else {}
     return {
         "kind": kind_name(optimizer),
         "began_as": began_as,
         "settings": settings_of(optimizer),
+        "defaults": {name: value for name, value in optimizer.defaults.items() if name in arguments and name != "lr"},
         "names": [names.get(parameter) for parameter in parameters_of(optimizer)],
         "matrices": sorted(find_matrices(optimizer, model)),
     }
@@ -118,7 +120,7 @@ def resume(
     rates = CodeRates(**entry["code_rates"]) if entry else CodeRates()
     is_adamw_too = own is not None and own.name == "adam" and built.defaults.get("decoupled_weight_decay")
     if current is own or (is_adamw_too and not entry and current.name == "adamw"):
-        return Resumption(built) if code_changed else _as_migrated(built, built, rates)
+        return Resumption(built) if code_changed else _as_migrated(built, built, rates, entry)
     if own is None:
         raise ConfigurationError(
             f"The checkpoint holds the state of {current.name}, and the code builds {type(built).__qualname__}, which "
@@ -126,7 +128,7 @@ def resume(
         )
     loader = _loader(built, current, saved["param_groups"] if saved else (entry or {})["settings"])
     if not code_changed:
-        return _as_migrated(loader, built, rates)
+        return _as_migrated(loader, built, rates, entry)
     uncut = [rate * rates.factor(number) for number, rate in enumerate(rates.built)]
     return Resumption(loader, own, settings_of(built), [_schedule(group) for group in built.param_groups], uncut)
 
@@ -149,8 +151,12 @@ def _loader(built: torch.optim.Optimizer, kind: Adapter, settings: Sequence[Grou
     return successor(built, kind, groups)
 
 
-def _as_migrated(loader: torch.optim.Optimizer, built: torch.optim.Optimizer, rates: CodeRates) -> Resumption:
-    """No state dict holds the rate of a group that is added later, which the run's migrations have rescaled."""
+def _as_migrated(
+    loader: torch.optim.Optimizer, built: torch.optim.Optimizer, rates: CodeRates, entry: Mapping[str, Any] | None
+) -> Resumption:
+    """No state dict holds the settings of a group that is added later, which the run's migrations have changed."""
+    if entry and rates.has_switched:
+        loader.defaults.update(entry["defaults"])
     loader.defaults["lr"] = built.defaults["lr"] * rates.factor(0)
     return Resumption(loader)
 

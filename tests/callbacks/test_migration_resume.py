@@ -43,10 +43,19 @@ def test_a_resumed_run_is_bit_exact_and_no_entry_fires_twice(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["adamw", "lion"])
-def test_a_group_that_is_added_after_a_resume_gets_the_rate_that_it_would_have_had(tmp_path, kind):
-    whole = saving_fit(tmp_path, Module(), OptimizerMigration({2: {"to": kind, "lr": 1e-4}}), steps=5)
+def test_a_group_that_is_added_after_a_resume_gets_the_settings_that_it_would_have_had(tmp_path, kind):
+    order = {"to": kind, "lr": 1e-4, "betas": (0.8, 0.9), "weight_decay": 0.25}
+    whole = saving_fit(tmp_path, Module(), OptimizerMigration({2: order}), steps=5)
     resumed = fit(tmp_path, Module(), OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt", steps=5)
-    assert resumed.optimizers[0].defaults["lr"] == whole.optimizers[0].defaults["lr"] < 1e-4
+    for name in ("lr", "betas", "weight_decay"):
+        assert resumed.optimizers[0].defaults[name] == whole.optimizers[0].defaults[name]
+    assert whole.optimizers[0].defaults["lr"] < 1e-4
+
+
+def test_with_no_migration_a_group_that_is_added_after_a_resume_gets_the_codes_settings(tmp_path):
+    saving_fit(tmp_path, Module(weight_decay=0.1), OptimizerMigration(), steps=4)
+    resumed = fit(tmp_path, Module(weight_decay=0.2), OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt", steps=5)
+    assert resumed.optimizers[0].defaults["weight_decay"] == 0.2
 
 
 def on_ranks(root, resume, dtype):
