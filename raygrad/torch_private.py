@@ -1,18 +1,23 @@
 """Every private name of torch that raygrad uses. tests/test_torch_private.py fails when one moves."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.optim._muon import muon
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 functional_muon = muon
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_lerp = torch._foreach_lerp
 foreach_lerp_ = torch._foreach_lerp_
 foreach_mul_ = torch._foreach_mul_
 foreach_neg = torch._foreach_neg
 foreach_sign_ = torch._foreach_sign_
+fused_adam_ = torch._fused_adam_
+fused_adamw_ = torch._fused_adamw_
 
 
 def inherit_hooks(old: torch.optim.Optimizer, new: torch.optim.Optimizer) -> None:
@@ -27,9 +32,15 @@ def inner_schedulers(scheduler: object) -> list:
     return (scheduler if isinstance(scheduler, dict) else vars(scheduler)).get("_schedulers", [])
 
 
-def backward_pass_id() -> int:
-    """Tells a nested backward pass, as in reentrant activation checkpointing, from the one around it."""
-    return torch._C._current_graph_task_id()
+# Tells a nested backward pass, as in reentrant activation checkpointing, from the one around it.
+backward_pass_id = torch._C._current_graph_task_id
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable` without a wrapper's cost at each call. It does not cover Python functions called."""
+    from torch._dynamo.decorators import skip  # a slow import
+
+    return skip(function)  # type: ignore[return-value]
 
 
 def after_this_backward_pass(function: Callable[[], None]) -> None:
@@ -55,11 +66,6 @@ def gathered_parameters(module: torch.nn.Module) -> Iterator[tuple[torch.Tensor,
         for parameter in group.fsdp_params:
             if hasattr(parameter, "_unsharded_param"):
                 yield parameter.sharded_param, parameter._unsharded_param
-
-
-foreach_copy_ = torch._foreach_copy_
-fused_adam_ = torch._fused_adam_
-fused_adamw_ = torch._fused_adamw_
 
 
 def is_fsdp_flattened(parameter: torch.Tensor) -> bool:

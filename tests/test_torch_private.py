@@ -88,6 +88,18 @@ def test_a_function_can_be_queued_for_the_end_of_a_backward_pass():
     assert torch_private.version_of(weight.grad.zero_()) > version
 
 
+def test_a_function_can_be_kept_from_the_compiler():
+    seen = []
+
+    @torch_private.never_compiled
+    def note(x):
+        seen.append(torch.compiler.is_dynamo_compiling())
+        return x + 1
+
+    assert torch.compile(lambda x: note(2 * x), backend="eager")(torch.ones(1)) == 3
+    assert seen == [False]
+
+
 def test_a_scalers_scale_and_stage_are_found():
     weight, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=8)
     optimizer = torch.optim.SGD([weight])

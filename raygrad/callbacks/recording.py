@@ -12,16 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch import Trainer
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from raygrad import lightning_private
+from raygrad.callbacks.followed import Followed
 from raygrad.callbacks.session import Session
 from raygrad.callbacks.terrain import Terrain
 from raygrad.optim.sharded import ShardedOptimizer
@@ -51,24 +49,6 @@ class GradientOptions:
 class WeightOptions:
     update_interval: int | None
     histogram_interval: int | None
-
-
-@dataclass
-class _Followed:
-    """One of the Trainer's optimizers, as last seen: a migration replaces it, and unfreezing may add a group."""
-
-    optimizer: Optimizer
-    indices: list[int | None]
-    members: NDArray[np.bool_]
-    hooks: list[RemovableHandle]
-
-    def is_still(self, optimizer: Optimizer) -> bool:
-        size = sum(len(group["params"]) for group in optimizer.param_groups)
-        return optimizer is self.optimizer and size == len(self.indices)
-
-    def unhook(self) -> None:
-        for hook in self.hooks:
-            hook.remove()
 
 
 class Recording:
@@ -102,7 +82,7 @@ class Recording:
         else:
             name = type(trainer.strategy).__name__
             self._note(f"raygrad records losses and times only: {name} hides the weights and gradients.")
-        self._followed: dict[int, _Followed] = {}
+        self._followed: dict[int, Followed] = {}
         self._accumulations: dict[int, Accumulation] = defaultdict(Accumulation)
         self._batch: tuple[int, float, Any] = (0, math.nan, None)  # its index, size and sample ids
         self._pass: Pass | None = None
@@ -208,7 +188,7 @@ class Recording:
         if self._weights and not self._weights.before_step(draft):
             self._note("raygrad leaves out the update ratio while the GPU has no room for a copy of the weights.")
 
-    def _take_gradients(self, probe: GradientProbe, draft: Draft, followed: _Followed) -> None:
+    def _take_gradients(self, probe: GradientProbe, draft: Draft, followed: Followed) -> None:
         terrain, optimizer = self._terrain, followed.optimizer
         unannounced, self._tap.saw_unannounced = self._tap.saw_unannounced, False
         draft.watches_gradients, draft.alone = True, self._trainer.world_size == 1
@@ -304,9 +284,5 @@ class Recording:
             indices = self._terrain.indices_of(optimizer)
             if None in indices:
                 self._note("raygrad's figures leave out parameters that the module did not have when fit began.")
-            members = np.zeros(len(self._parameters), bool)
-            members[[one for one in indices if one is not None]] = True
-            hooks = [optimizer.register_step_pre_hook(self._before_update)]
-            if not self._automatic:
-                hooks.append(optimizer.register_step_post_hook(self._after_update))
-            self._followed[index] = _Followed(optimizer, indices, members, hooks)
+            after = None if self._automatic else self._after_update
+            self._followed[index] = Followed.of(optimizer, indices, len(self._parameters), self._before_update, after)

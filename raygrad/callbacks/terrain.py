@@ -11,15 +11,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from raygrad import torch_private
-from raygrad.callbacks.either import is_a
+from raygrad.callbacks.either import holds_whole_model, is_a
 from raygrad.lightning_private import ddp_options
 from raygrad.strategy.choices import gradient_hooks
 
 
 def shows_tensors(strategy: object) -> bool:
     """FSDPStrategy and DeepSpeed keep weights and gradients in flat buffers of their own."""
-    known = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy")
-    return known and not is_a(strategy, "DeepSpeedStrategy")
+    return holds_whole_model(strategy) or is_a(strategy, "ModelParallelStrategy")
 
 
 class Terrain:

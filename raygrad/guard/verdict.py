@@ -107,6 +107,7 @@ class Verdict:
         self._limits = limits
         self._on_host = transfer.to_host(torch.cat([pool, torch.stack([is_bad, skip, is_overflow])]))
         self._arrival = transfer.mark(pool.device)
+        self._outcome: Outcome | None = None
 
     def spare(self, scale: Tensor | None) -> None:
         """After a scaler's update. A loss that is not finite says nothing of the scale, which would sink to nothing."""
@@ -116,11 +117,15 @@ class Verdict:
 
     def outcome(self) -> Outcome:
         """Waits until the device has passed this step's backward pass."""
+        self._outcome = self._outcome or self._read()
+        return self._outcome
+
+    def _read(self) -> Outcome:
         transfer.wait_for(self._arrival)
         values = self._on_host.numpy()
-        ranks, flags = values[PER_RANK:-3].reshape(-1, 3), values[-3:].astype(bool).tolist()
-        norm = math.sqrt(values[[BEFORE, NOW]].max())
-        own, dropped = np.sqrt(ranks[:, OWN]), np.flatnonzero(ranks[:, DROPPED]).tolist()
+        ranks, flags = values[PER_RANK:-3].reshape(-1, 3), map(bool, values[-3:].tolist())
+        norm = math.sqrt(np.maximum(values[BEFORE], values[NOW]))
+        own, dropped = np.sqrt(ranks[:, OWN]), ranks[:, DROPPED].nonzero()[0].tolist()
         return Outcome(
             norm, self._limits, float(values[SAMPLES]), bool(values[PASSES]), own, ranks[:, LOSS], dropped, *flags
         )

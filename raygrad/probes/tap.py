@@ -50,16 +50,21 @@ class Tap:
         self._is_open, self._order, self._records, self._waiting, self._queued = False, [], [], [], set()
         return order, (records[0] if len(records) == 1 else torch.cat(records)) if records else None
 
-    @torch.compiler.disable
+    @torch_private.never_compiled
     def _on_gradient(self, index: int, tensor: Tensor) -> None:
+        """Every parameter of every step passes here, so the usual case calls no Python function."""
         if not self._is_open:
             self.saw_unannounced = True
-            return
-        if tensor.grad is None:  # an optimizer that steps inside the backward pass was here first
-            return
-        self._order.append(index)
-        self._waiting.append(tensor.grad)
-        if self._at_once or tensor.grad.is_sparse:  # DDP averages a sparse gradient in place, always
+        elif (gradient := tensor.grad) is not None:  # or an optimizer that steps inside backward was here first
+            self._order.append(index)
+            self._waiting.append(gradient)
+            is_fleeting = self._at_once or gradient.is_sparse  # DDP averages a sparse gradient in place, always
+            if is_fleeting or torch_private.backward_pass_id() not in self._queued:
+                self._attend(is_fleeting)
+
+    @torch.compiler.disable
+    def _attend(self, is_fleeting: bool) -> None:
+        if is_fleeting:
             self._measure()
         if (backward_pass := torch_private.backward_pass_id()) not in self._queued:
             self._queued.add(backward_pass)

@@ -27,7 +27,7 @@ EMPTY = (0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0)
 
 
 def empty(*shape: int) -> Floats:
-    return np.tile(EMPTY, (*shape, 1))
+    return np.full((*shape, WIDTH), EMPTY)
 
 
 def merge(records: Array, xp: ModuleType = np) -> Array:
