@@ -16,10 +16,18 @@ lint: dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
-	for name in $(basename $(notdir $(wildcard benchmarks/bench_*.py))); do $(BIN)/python -m benchmarks.$$name || exit; done
+bench: $(patsubst benchmarks/bench_%.py,bench-%,$(wildcard benchmarks/bench_*.py))
+
+bench-%: .venv/.bench
+	$(BIN)/python -m benchmarks.bench_$*
+
+bench-migration_quality: .venv/.bench
+	$(BIN)/python -m benchmarks.bench_migration_quality --seed 0
 	$(BIN)/python -m benchmarks.bench_migration_quality --seed 2
 	$(BIN)/python -m benchmarks.bench_migration_quality distilgpt2 --seed 2 --pairs adamw:lion adamw:sgd lion:adamw
+
+bench-migration_cost: .venv/.bench
+	$(BIN)/python -m benchmarks.bench_migration_cost
 	$(BIN)/python -m benchmarks.bench_migration_cost --ranks 2
 	$(BIN)/python -m benchmarks.bench_migration_cost --ranks 2 --dtype bfloat16 adamw:adafactor adamw:muon muon:adamw
 

@@ -1,7 +1,7 @@
 """Does a migration spike, and does it stall? Each pair to and from AdamW, beside a fresh optimizer.
 
-Each source is trained once, and every switch branches from it onto the same batches. Runs that do not use
-raygrad's migration are kept in --cache, so an interrupted benchmark goes on where it stopped.
+Each source is trained once, and every switch branches from it onto the same batches. With --cache, the
+runs that do not use raygrad's migration are kept, so that an interrupted benchmark goes on where it stopped.
 """
 
 import argparse
@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 
 import raygrad
-from benchmarks.bench_migration_tasks import TASKS
 from benchmarks.common import hardware, print_table
+from benchmarks.migration_tasks import TASKS
 from raygrad.migration.registry import adapter_named
 from raygrad.optim.muon import hidden_matrices
 
@@ -152,13 +152,15 @@ def main():
     parser.add_argument("--pairs", nargs="*", help="such as adamw:lion; by default all to and from AdamW")
     parser.add_argument("--no-sweep", action="store_true", help="compare with the usual rate alone")
     parser.add_argument("--no-gradients", action="store_true", help="migrate after zero_grad, as from a checkpoint")
-    parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "raygrad-migration-quality")
+    parser.add_argument("--cache", type=Path, help="a folder")
     arguments = parser.parse_args()
-    arguments.cache.mkdir(parents=True, exist_ok=True)
+    temporary = tempfile.TemporaryDirectory()
+    cache = arguments.cache or Path(temporary.name)
+    cache.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(1)
     print(hardware())
     for name in arguments.tasks:
-        study = Study(name, arguments.seed, arguments.cache)
+        study = Study(name, arguments.seed, cache)
         others = [kind for kind in study.task.usual_rates if kind != "adamw"]
         pairs = [("adamw", kind) for kind in others] + [(kind, "adamw") for kind in others]
         pairs = [pair.split(":") for pair in arguments.pairs] if arguments.pairs else pairs

@@ -1,16 +1,14 @@
 """What both monitors add to a training step, beside wandb.watch on every step."""
 
-import logging
 import os
 import tempfile
-import warnings
 
 import lightning as L
 import torch
 from torch import nn
 
 import raygrad
-from benchmarks.common import hardware, print_table
+from benchmarks.common import hardware, print_table, quiet_down
 from benchmarks.turns import cost_of
 from raygrad.demo.gpt import GPT
 
@@ -61,9 +59,7 @@ def main():
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
     import wandb
 
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)  # the actors get the other core
+    quiet_down()
     print(hardware())
     with tempfile.TemporaryDirectory() as folder, wandb.init(dir=folder) as run:
         compare("The demo's GPT on CPU", Plain, torch.randint(256, (16, 65)), run, 2, accelerator="cpu")

@@ -1,28 +1,36 @@
-"""What each callback and the sharded optimizer cost on models that they were not tuned to, and what starting costs.
+"""What each callback and the sharded optimizer add to a step of models that they were not tuned to.
 
 python -m benchmarks.bench_workloads [WORKLOAD ...]
 """
 
-import logging
+import gc
 import statistics
-import subprocess
 import sys
-import tempfile
-import time
-import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import lightning as L
 import psutil
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import raygrad
-from benchmarks.common import GPT2_1_5B, hardware, print_table, time_interleaved
+from benchmarks.common import hardware, print_table, quiet_down
+from benchmarks.turns import cost_of
+from raygrad.demo.gpt import GPT
 
-ROUNDS = 3
-ACTORS_START = 2  # seconds for which a run's new actors slow the machine, which would swamp a few timed steps
+FUSED = partial(torch.optim.AdamW, fused=True)
+LARGEST_BYTES = 21e9
+
+
+class Workload(NamedTuple):
+    net: Callable
+    batch: Callable
+    turns: int
+    length: int = 1  # of a turn, in steps
+    precision: str = "32-true"
+    optimizer: Callable = FUSED
 
 
 class Summed(nn.Module):
@@ -46,129 +54,64 @@ def resnet50():
     return model
 
 
-# The model, a batch, the steps that are timed, and the precision.
+def gpt_1_5b():
+    with torch.device("meta"):
+        model = GPT(layers=48, width=1600, heads=25).bfloat16()
+    values = torch.randn(1 << 24).mul(0.01).bfloat16()  # drawing each anew would take longer than the benchmark
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.detach().view(-1).copy_(values[: parameter.numel()])
+    return model
+
+
+images = partial(torch.randn, 4, 3, 128, 128)
 WORKLOADS = {
-    "mlp": (mlp, lambda: torch.randn(32, 64), 1000, "32-true"),
-    "tiny-tensors": (partial(Summed, 3000, 100), lambda: torch.randn(100), 8, "32-true"),
-    "resnet-50": (resnet50, lambda: torch.randn(4, 3, 128, 128), 3, "32-true"),
-    "resnet-50-bf16": (resnet50, lambda: torch.randn(4, 3, 128, 128), 3, "bf16-true"),
-    "embedding": (partial(nn.Embedding, 400_000, 128), lambda: torch.randint(400_000, (256,)), 3, "32-true"),
+    "mlp": Workload(mlp, partial(torch.randn, 32, 64), 25, 200),
+    "tiny-tensors": Workload(partial(Summed, 3000, 100), partial(torch.randn, 100), 150),
+    "resnet-50": Workload(resnet50, images, 15),
+    "resnet-50-bf16": Workload(resnet50, images, 15, precision="bf16-true"),
+    "embedding": Workload(partial(nn.Embedding, 400_000, 128), partial(torch.randint, 400_000, (256,)), 50),
+    # Two copies of Adam's state would not fit.
+    "1.5B-bf16": Workload(gpt_1_5b, partial(torch.randint, 256, (1, 16)), 8, 1, "bf16-true", torch.optim.SGD),
 }
-FUSED = partial(torch.optim.AdamW, fused=True)
-FEATURES = {
-    "nothing": (list, FUSED),
-    "both monitors": (lambda: [raygrad.GradientMonitor(), raygrad.WeightMonitor()], FUSED),
-    "SpikeGuard": (lambda: [raygrad.SpikeGuard()], FUSED),
-    "OptimizerMigration": (lambda: [raygrad.OptimizerMigration()], FUSED),
-    "DistributedAdamW": (list, raygrad.DistributedAdamW),
+CALLBACKS = {
+    "both monitors": lambda: [raygrad.GradientMonitor(), raygrad.WeightMonitor()],
+    "SpikeGuard": lambda: [raygrad.SpikeGuard()],
+    "OptimizerMigration": lambda: [raygrad.OptimizerMigration()],
 }
 
 
-class Timed(L.LightningModule):
-    WARM_UP = 2
-
-    def __init__(self, net, optimizer, pause):
+class Regression(L.LightningModule):
+    def __init__(self, net, optimizer):
         super().__init__()
-        self.net, self.optimizer, self.pause, self.starts = net, optimizer, pause, []
-
-    def on_train_batch_start(self, *_):
-        if len(self.starts) == 1:
-            time.sleep(self.pause)
-        self.starts.append(time.perf_counter())
+        self.net, self.optimizer = net, optimizer
 
     def training_step(self, batch):
         return (self.net(batch).float() - torch.randn(())).square().mean()
-
-    def on_train_epoch_end(self):
-        self.ended = time.perf_counter()
 
     def configure_optimizers(self):
         return self.optimizer(self.parameters(), 1e-5)
 
 
-def fit(workload, feature, pause=0):
-    """Seconds from the call of fit to the second step, of a step, and from the last step to the return."""
-    (net, batch, steps, precision), (callbacks, optimizer) = WORKLOADS[workload], FEATURES[feature]
-    module, data = (
-        Timed(net(), optimizer, pause if callbacks() else 0),
-        DataLoader([batch()] * (Timed.WARM_UP + steps), batch_size=None),
-    )
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    with tempfile.TemporaryDirectory() as root:
-        options = {"accelerator": "cpu", "precision": precision, "max_epochs": 1, "default_root_dir": root}
-        called = time.perf_counter()
-        L.Trainer(callbacks=callbacks(), **quiet, **options).fit(module, data)
-        returned = time.perf_counter()
-    return module.starts[1] - called, (module.ended - module.starts[Timed.WARM_UP]) / steps, returned - module.ended
+def row_of(name):
+    workload = WORKLOADS[name]
+
+    def cost(callbacks, optimizer=workload.optimizer):
+        gc.collect()  # the last pair of models
+        modules = Regression(workload.net(), optimizer), Regression(workload.net(), workload.optimizer)
+        options = {"accelerator": "cpu", "precision": workload.precision}
+        return cost_of(callbacks, *modules, workload.batch(), workload.turns, workload.length, **options)
+
+    costs = [cost(callbacks()) for callbacks in CALLBACKS.values()]
+    sharded = cost([], raygrad.DistributedAdamW).in_ms() if workload.optimizer is FUSED else ""
+    return [name, 1000 * statistics.fmean(each.bare for each in costs), *(each.in_ms() for each in costs), sharded]
 
 
-def step_times(workloads):
-    fit("mlp", "both monitors", ACTORS_START)  # starts Ray
-    rows = []
-    for workload in workloads:
-        rounds = [[fit(workload, feature, ACTORS_START)[1] for feature in FEATURES] for _ in range(ROUNDS)]
-        bare, *others = (1000 * statistics.median(times) for times in zip(*rounds, strict=True))
-        rows.append([workload, bare, *(f"{each - bare:+.2f} ({each / bare - 1:+.0%})" for each in others)])
-    print_table("ms a step, and what each adds. The optimizer is otherwise fused AdamW.", ["model", *FEATURES], rows)
-
-
-def in_new_process(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-
-
-def first_fit(workload, feature):
-    """For a new process. Also the peak MB of this process, and the MB that only its Ray and relay hold."""
-    import resource
-
-    quiet_down()
-    before, _, after = fit(workload, feature)
-    helpers = sum(each.memory_full_info().uss for each in psutil.Process().children(recursive=True))
-    print(before, after, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3, helpers / 1e6)
-
-
-def start_and_end():
-    rows = []
-    for workload in ("mlp", "embedding"):
-        for feature in FEATURES:
-            code = f"from benchmarks.bench_workloads import first_fit; first_fit({workload!r}, {feature!r})"
-            rows.append([workload, feature, *map(float, in_new_process(code).split())])
-    header = ["model", "with", "s to the second step", "s after the last", "peak MB", "Ray's MB"]
-    print_table("The first fit of a process", header, rows)
-
-    statements = {
-        "import raygrad": "",
-        "raygrad.Run": "",
-        "raygrad.DistributedAdam": "import torch",
-        "raygrad.GradientMonitor": "import lightning",
-    }
-    timed = "{}\nimport time; start = time.perf_counter(); import raygrad; {}; print(time.perf_counter() - start)"
-    rows = [[name, first, float(in_new_process(timed.format(first, name)))] for name, first in statements.items()]
-    print_table("Importing", ["what", "after", "s"], rows)
-
-
-def largest():
-    tensors = {name: torch.full(shape, 0.5, dtype=torch.bfloat16) for name, shape in GPT2_1_5B.items()}
-    candidates = {
-        "raygrad.measure": partial(raygrad.measure, tensors),
-        "sum()": lambda: [t.sum() for t in tensors.values()],
-    }
-    rows = [[name, 1000 * seconds] for name, seconds in time_interleaved(candidates, rounds=3).items()]
-    print_table("1.5B parameters in bf16", ["work", "ms"], rows)
-
-
-def quiet_down():
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)  # the actors get the other core
-
-
-def main(*workloads):
+def main(*names):
     quiet_down()
     print(hardware())
-    if not workloads:
-        start_and_end()
-        largest()
-    step_times(workloads or WORKLOADS)
+    has_room = psutil.virtual_memory().available > LARGEST_BYTES
+    rows = [row_of(name) for name in names or WORKLOADS if has_room or name != "1.5B-bf16"]
+    print_table("ms a step, and what each adds", ["model", "nothing", *CALLBACKS, "DistributedAdamW"], rows)
 
 
 if __name__ == "__main__":

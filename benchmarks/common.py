@@ -1,9 +1,11 @@
 """What the benchmarks share: model shapes, interleaved timing and printing."""
 
+import logging
 import os
 import platform
 import statistics
 import time
+import warnings
 from pathlib import Path
 
 import torch
@@ -56,6 +58,12 @@ def settled_clock():
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def quiet_down():
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)  # the actors get the other core
 
 
 def hardware():

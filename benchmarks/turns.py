@@ -11,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import lightning as L
+import psutil
 from torch.utils.data import DataLoader
 
 from benchmarks.common import settled_clock
 
 WARM_UP = 3
-RAY_START = 8  # seconds that pass untimed after the warm-up
 
 
 class Cost(NamedTuple):
@@ -34,8 +34,8 @@ class Turns(L.Callback):
     """Trains only while it holds the baton, and hands that on every `length` steps."""
 
     def __init__(self, length):
-        self.length, self.baton = length, threading.Semaphore(0)
-        self.handed_back = threading.Semaphore(0)
+        self.length = length
+        self.baton, self.handed_back = threading.Semaphore(0), threading.Semaphore(0)
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step >= WARM_UP and (trainer.global_step - WARM_UP) % self.length == 0:
@@ -53,6 +53,13 @@ class Turns(L.Callback):
 def _background_seconds():
     threads = [each for each in threading.enumerate() if each.name == "raygrad-channel"]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
+
+
+def _wait_for_quiet():
+    """Ray starts beside the first steps, which is timed apart."""
+    for _ in range(30):
+        if psutil.cpu_percent(interval=1) * psutil.cpu_count() < 30:
+            return
 
 
 def fit(module, batch, steps, callbacks, **options):
@@ -77,13 +84,14 @@ def cost_of(callbacks, module, bare_module, batch, turns, length, **options):
         for arguments in (bare_module, [], bare), (module, callbacks, featured):
             fits.append(pool.submit(train, *arguments))
             arguments[-1].handed_back.acquire()
-        time.sleep(RAY_START if _background_seconds() else 0)
+        _wait_for_quiet()
         pairs = []
         for _ in range(turns):
             (without, spilt), (with_it, _) = bare.take_one(), featured.take_one()
             # raygrad's threads do not keep to the turns. Their time counts as if it had stopped training.
             pairs.append(((without - spilt) / length, (with_it + spilt) / length))
-        bare.baton.release(), featured.baton.release()
+        bare.baton.release()
+        featured.baton.release()
         for each in fits:
             each.result()
     added = [with_it - without for without, with_it in pairs]
