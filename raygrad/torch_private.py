@@ -1,4 +1,4 @@
-"""Every private name of torch that raygrad uses. tests/test_torch_private.py fails when one moves."""
+"""torch's private names, less the checker's. tests/test_torch_private.py fails when one moves."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -7,6 +7,9 @@ import torch
 from torch.optim._muon import muon
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Under these names torch.compile, activation checkpointing and FSDP hold the module that they wrap.
+WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 functional_muon = muon
 foreach_add_ = torch._foreach_add_

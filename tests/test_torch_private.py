@@ -1,6 +1,8 @@
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
 
 from raygrad import torch_private
 
@@ -86,6 +88,12 @@ def test_a_function_can_be_queued_for_the_end_of_a_backward_pass():
     assert (seen[0] != torch_private.backward_pass_id(), seen[1]) == (True, 3)
     version = torch_private.version_of(weight.grad)
     assert torch_private.version_of(weight.grad.zero_()) > version
+
+
+def test_the_wrappers_hold_their_module_under_known_names():
+    wrappers = torch.compile(torch.nn.Linear(1, 1)), checkpoint_wrapper(torch.nn.Linear(1, 1))
+    found = [name for wrapper in wrappers for name, _ in wrapper.named_children()]
+    assert (*found, FSDP_WRAPPED_MODULE) == torch_private.WRAPPED_MODULES
 
 
 def test_a_function_can_be_kept_from_the_compiler():

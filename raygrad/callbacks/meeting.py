@@ -14,8 +14,10 @@ from raygrad.aggregation.messages import RunKey
 from raygrad.cluster import worker
 from raygrad.cluster.link import Link
 from raygrad.cluster.relay import Relay, RelayLink
+from raygrad.errors import RunFolderError
 from raygrad.log import logger
 from raygrad.migration.order import MigrationOrder
+from raygrad.stats.backends import backend_for
 from raygrad.store import attempts, migrations
 from raygrad.store.attempts import Lineage
 from raygrad.store.manifest import RUNS_FOLDER, Attempt, new_name
@@ -41,9 +43,10 @@ def meet(
     trainer: Trainer, folder: Path, shapes: dict[str, list[int]], attempt: Attempt, lineage: Lineage | None
 ) -> Meeting | None:
     """Every rank calls this; rank 0's arguments count. None if there can be no run, and training goes on without."""
-    everyone = [(socket.gethostname(), _hardware(trainer.strategy.root_device))] * trainer.world_size
+    mine = socket.gethostname(), _hardware(trainer.strategy.root_device) if attempt.monitored else None
+    everyone = [mine] * trainer.world_size
     if trainer.world_size > 1:
-        dist.all_gather_object(everyone, everyone[0])
+        dist.all_gather_object(everyone, mine)
     hosts, hardware = zip(*everyone, strict=True)
     attempt = dataclasses.replace(attempt, nodes=list(hosts), alike_hardware=len(set(hardware)) == 1)
     launched = worker.current()
@@ -57,7 +60,9 @@ def meet(
             if launched:
                 orders = launched.driver.call(migrations.standing_orders, folder, attempt.first_step)
             relay = None if launched else Relay.acquire(other_hosts)
-        except OSError as error:
+        except (OSError, RunFolderError) as error:
+            if launched and isinstance(error, RunFolderError):  # the migrations that it has to replay would be lost
+                raise
             run = None
             logger.warning("raygrad records nothing, because it cannot start a run in %s: %s", folder, error)
     run, orders, port, key = trainer.strategy.broadcast(
@@ -75,5 +80,5 @@ def meet(
 def _hardware(device: torch.device) -> object:
     """Where this is equal, equal tensors give bit-equal records."""
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        return torch.cuda.get_device_name(device), backend_for(device).__name__  # Triton may fail on one node
     return socket.gethostname(), torch.get_num_threads()

@@ -26,12 +26,12 @@ from raygrad.run import Run
 from raygrad.store import attempts
 from raygrad.store.attempts import Lineage
 from raygrad.store.manifest import FORMAT, Attempt
+from raygrad.torch_private import WRAPPED_MODULES
 
 _CHECKPOINT_KEY = "raygrad_run"
 # Seconds of silence from the actors that a checkpoint, and the end of fit, put up with.
 _CHECKPOINT_PATIENCE = 2.0
 _CLOSING_PATIENCE = 15.0
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Session(Callback):
@@ -108,7 +108,7 @@ class Session(Callback):
         self._module = id(pl_module)
         # Now, because after any forward pass FSDP2 may have its gathered copies in the parameters' places.
         self.parameters = {
-            ".".join(part for part in name.split(".") if part not in _WRAPPERS): parameter
+            ".".join(part for part in name.split(".") if part not in WRAPPED_MODULES): parameter
             for name, parameter in pl_module.named_parameters()
         }
         self.frozen_at_start = [parameter for parameter in self.parameters.values() if not parameter.requires_grad]

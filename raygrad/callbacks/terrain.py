@@ -26,6 +26,7 @@ class Terrain:
         strategy, module = trainer.strategy, trainer.lightning_module
         self._trainer, self._parameters, self._frozen = trainer, parameters, frozen
         self._fsdp = [part for part in module.modules() if isinstance(part, FSDPModule)]
+        self._outside_fsdp = [one for one in parameters if not isinstance(one, DTensor)] if self._fsdp else []
         self._index = {id(parameter): index for index, parameter in enumerate(parameters)}
         ignored = torch_private.ignored_by_ddp(module)
         self._ignored = {parameter for name, parameter in module.named_parameters() if name in ignored}
@@ -91,7 +92,11 @@ class Terrain:
         return not self.replicas_are_equal or parameter in self._ignored
 
     def why_not_averaged(self, last_pass_averaged: bool) -> str | None:
-        if self.ddp is None or self._trainer.world_size == 1:
+        if self._trainer.world_size == 1:
+            return None
+        if any(parameter.grad is not None for parameter in self._outside_fsdp):
+            return "FSDP2 does not average the gradients of parameters that it does not shard"
+        if self.ddp is None:
             return None
         if not self.replicas_are_equal or any(parameter.grad is not None for parameter in self._ignored):
             return "DDP is set up to let some gradients differ between the ranks"

@@ -74,7 +74,7 @@ class Verdict:
     Attributes:
         skip: A float32 flag, as fused optimizers take it.
         factor: What the gradient is to be multiplied by, or None if spikes are skipped.
-        norm_after: The gradient's norm once it has been.
+        norm_after: The gradient's norm once it has been, or NaN if the step is skipped.
         is_spoilt: Whether this rank's forward passes may have harmed its buffers.
     """
 
@@ -95,7 +95,7 @@ class Verdict:
         if clips:
             now = pool[NOW].sqrt().clamp(max=clip_limit)  # type: ignore[arg-type]
             self.factor = (limits.level / now).clamp(max=1).where(is_bad & ~skip, 1).float()
-            self.norm_after = now * self.factor
+            self.norm_after = (now * self.factor).masked_fill(skip, math.nan)
         self.is_spoilt = is_bad | (pool[PER_RANK + 3 * rank + DROPPED] > 0)
         is_overflow = torch.zeros_like(is_bad)
         self._scale = None

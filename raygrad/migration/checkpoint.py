@@ -91,6 +91,8 @@ def _convert(
     if (adapter.relative or target.adapter.relative) and target.lr is None and not weights:
         raise ConfigurationError("Adafactor's rate is relative to the weights, which this file lacks. Give lr=.")
     old = stand_in(adapter, saved, weights, entry.get("names"))
+    # A state dict lacks the settings for groups that are added later.
+    old.optimizer.defaults.update(entry.get("defaults") or lineage.defaults_in(adapter, saved["param_groups"][0]))
     if target.adapter.name == "muon" and not old.knows_all_shapes:
         raise ConfigurationError(
             f"Muon needs every parameter's shape, and this checkpoint does not tell them all. {_RESUME}"

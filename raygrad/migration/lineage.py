@@ -36,6 +36,11 @@ def settings_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return [_settings(adapter, group) if adapter else {} for group in optimizer.param_groups]
 
 
+def defaults_in(adapter: Adapter, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a group that is added later takes over. Its rate follows the code's instead."""
+    return {name: settings[name] for name in adapter.arguments() if name in settings and name != "lr"}
+
+
 def saved_kind(entry: Mapping[str, Any] | None, saved: Mapping[str, Any] | None, from_kind: str | None) -> Adapter:
     """`entry` is a checkpoint's record of one optimizer and `saved` its state dict; one may be missing."""
     if entry and (adapter := recorded_adapter(entry["kind"])):
@@ -53,12 +58,11 @@ def describe(optimizer: torch.optim.Optimizer, began_as: str, model: torch.nn.Mo
     names: dict[torch.Tensor, str] = (
         {} if model is None else {parameter: name for name, parameter in model.named_parameters()}
     )
-    arguments = adapter.arguments() if (adapter := find_adapter(optimizer)) else {}
     return {
         "kind": kind_name(optimizer),
         "began_as": began_as,
         "settings": settings_of(optimizer),
-        "defaults": {name: value for name, value in optimizer.defaults.items() if name in arguments and name != "lr"},
+        "defaults": defaults_in(adapter, optimizer.defaults) if (adapter := find_adapter(optimizer)) else {},
         "names": [names.get(parameter) for parameter in parameters_of(optimizer)],
         "matrices": sorted(find_matrices(optimizer, model)),
     }

@@ -46,12 +46,17 @@ class Accumulation:
             now = parameter.grad
             untouched = now is not None and now is gradient() and torch_private.version_of(now) == version
             # Zeroed in place, or only clipped? Nothing but the values can tell, and reading them waits for a GPU.
-            if now is None or not (untouched or WeightStats.of(local(now)).norm != 0):
+            if now is None or not (untouched or _holds_anything(now)):
                 self.take()
 
     def take(self) -> list[Pass]:
         passes, self.passes, self._witness = self.passes, [], None
         return passes
+
+
+def _holds_anything(gradient: Tensor) -> bool:
+    stats = WeightStats.of(local(gradient))
+    return stats.norm != 0 or stats.nonfinite > 0
 
 
 def own_is_mixed(passes: list[Pass]) -> bool:

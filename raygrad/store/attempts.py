@@ -1,6 +1,6 @@
 """Beginning a stretch of training in a run folder."""
 
-import shutil
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,10 +55,9 @@ def _inherit(lineage: Lineage, folder: Path) -> list[Attempt]:
         for made_in, path in tables.parts(lineage.folder, table)
         if made_in < len(attempts)
     ]
-    paths += [
-        path for path in lineage.folder.glob("migrations/*.json") if files.read_json(path)["attempt"] < len(attempts)
-    ]
+    for path in lineage.folder.glob("migrations/*.json"):
+        with contextlib.suppress(RunFolderError):  # a damaged report must not cost the new run its figures
+            paths += [path] if files.read_json(path)["attempt"] < len(attempts) else []
     for path in paths:
-        (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, folder / path.parent.name / path.name)
+        files.share(path, folder / path.parent.name / path.name)
     return attempts

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,16 @@ def write_bytes(path: Path, content: bytes | pa.Buffer) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def share(source: Path, path: Path) -> None:
+    """A copy that takes no time or room. No file is ever changed in place, so the two stay independent."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    try:
+        path.hardlink_to(source)
+    except OSError:  # another file system, or one without links
+        shutil.copyfile(source, path)
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -31,16 +31,17 @@ class KeepsNorms(toy.Toy):
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-def test_the_monitors_are_right_and_never_wait_for_the_gpu(precision, monkeypatch, tmp_path):
+@pytest.mark.parametrize("clips", [{}, {"gradient_clip_val": 0.01, "gradient_clip_algorithm": "value"}])
+def test_the_monitors_are_right_and_never_wait_for_the_gpu(precision, clips, monkeypatch, tmp_path):
     for owner, names in [
-        (Recording, ("start_batch", "start_backward", "end_backward", "start_step", "end_batch")),
+        (Recording, ("start_batch", "start_backward", "end_backward", "start_step", "_take_clipped", "end_batch")),
         (Tap, ("_on_gradient", "_end")),
     ]:
         for name in names:
             monkeypatch.setattr(owner, name, forbidding_sync(getattr(owner, name)))
-    module, monitor = KeepsNorms(fused=True), raygrad.GradientMonitor(sample_ids=lambda batch: batch["id"])
+    module, monitor = KeepsNorms(fused=not clips), raygrad.GradientMonitor(sample_ids=lambda batch: batch["id"])
     trainer = toy.trainer(
-        tmp_path, accelerator="gpu", precision=precision, callbacks=[monitor, raygrad.WeightMonitor()]
+        tmp_path, accelerator="gpu", precision=precision, callbacks=[monitor, raygrad.WeightMonitor()], **clips
     )
     with toy.said() as messages:
         trainer.fit(module, toy.batches(10))

@@ -52,6 +52,14 @@ def test_a_group_that_is_added_after_a_resume_gets_the_settings_that_it_would_ha
     assert whole.optimizers[0].defaults["lr"] < 1e-4
 
 
+@pytest.mark.parametrize("callbacks", [list, lambda: [OptimizerMigration()]], ids=["unseen", "seen"])
+def test_converting_to_the_same_kind_keeps_the_settings_for_groups_that_are_added(tmp_path, callbacks):
+    saving_fit(tmp_path, Module(betas=(0.8, 0.9)), *callbacks(), steps=4)
+    path, _ = raygrad.convert(tmp_path / "step=4.ckpt", "adamw", lr=1e-4)
+    resumed = fit(tmp_path, Module(betas=(0.8, 0.9)), OptimizerMigration(), ckpt_path=path, steps=5)
+    assert resumed.optimizers[0].defaults["betas"] == (0.8, 0.9)
+
+
 def test_with_no_migration_a_group_that_is_added_after_a_resume_gets_the_codes_settings(tmp_path):
     saving_fit(tmp_path, Module(weight_decay=0.1), OptimizerMigration(), steps=4)
     resumed = fit(tmp_path, Module(weight_decay=0.2), OptimizerMigration(), ckpt_path=tmp_path / "step=4.ckpt", steps=5)

@@ -13,12 +13,15 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
-from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.strategies import FSDPStrategy, SingleDeviceStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import raygrad
 from raygrad.callbacks.recording import Recording
+from raygrad.callbacks.terrain import shows_tensors
+from raygrad.store.manifest import FILE_NAME
 from tests.callbacks import setups, toy
 from tests.callbacks.test_alerts import STEP, Faulty, scale_loss
 from tests.callbacks.toy import Toy
@@ -99,6 +102,28 @@ def test_a_resumed_run_goes_on_as_if_never_stopped(tmp_path):
     for name in (None, "net.head.weight"):
         assert resumed.gradients(name, rank=0) == whole.gradients(name, rank=0)
     assert resumed.dropped_steps == 0
+
+
+def test_a_resume_copies_no_history_and_survives_a_damaged_report(tmp_path):
+    whole = watched(tmp_path, Toy(), 4, **each_epoch(tmp_path))
+    (whole.folder / "migrations").mkdir()
+    (whole.folder / "migrations" / "cut.json").write_text("{")
+    resumed = watched(tmp_path, Toy(), 4, tmp_path / "step=4.ckpt", max_epochs=2)
+    (part,) = whole.folder.glob("steps/*.parquet")
+    assert part.samefile(resumed.folder / "steps" / part.name)
+    shutil.rmtree(whole.folder)
+    assert resumed.history()["step"].tolist() == list(range(8))
+
+
+def test_a_damaged_run_folder_costs_the_next_fit_only_its_figures(tmp_path):
+    monitor, module = raygrad.GradientMonitor(), Toy()
+    trainer = toy.trainer(tmp_path, callbacks=[monitor])
+    trainer.fit(module, toy.batches(2))
+    (monitor.run.folder / FILE_NAME).write_text("{")
+    trainer.fit_loop.max_epochs = 2
+    with toy.said() as messages:
+        trainer.fit(module, toy.batches(2))
+    assert (trainer.global_step, ["records nothing" in message for message in messages]) == (4, [True])
 
 
 class SpikesOnResuming(Toy):
@@ -199,6 +224,7 @@ def test_a_strategy_that_hides_its_tensors_gives_losses_and_says_so_once(tmp_pat
     assert history[["grad_norm", "weight_norm"]].isna().all(axis=None)
     assert len(messages) == 1
     assert "DeepSpeedStrategy hides" in messages[0]
+    assert not shows_tensors(FSDPStrategy())  # which cannot train on a CPU
 
 
 def fit_with_a_fault_in_measuring(root):
@@ -238,6 +264,16 @@ def test_clipping_between_accumulated_passes_is_not_taken_for_zeroing(module, ac
     assert run.history("rank")["samples"].tolist() == [2 * toy.BATCH] * 2
 
 
+class ClipsANaN(ClipsEachPass):
+    def loss(self, batch):
+        return super().loss(batch) * (math.nan if self.trainer.fit_loop.epoch_loop.batch_idx == 2 else 1)
+
+
+def test_a_gradient_that_clipping_has_turned_all_nan_is_not_taken_for_zeroed(tmp_path):
+    alert = watched(tmp_path, ClipsANaN(), 4).alerts()[0]
+    assert (alert.kind, alert.step, alert.batch_idx) == ("nonfinite", 1, 2)
+
+
 class BypassesLightning(setups.Manual):
     def training_step(self, batch, batch_idx):
         self.manual_backward(self.loss(batch))
@@ -275,6 +311,23 @@ def test_a_parameter_that_ddp_ignores_has_no_average_and_does_not_drift(ranks, t
     [run, _] = ranks(2).run(watched, tmp_path, module, 3)
     assert (run.alerts(), run.history()["grad_norm"].isna().all()) == ([], True)
     assert run.weights("net.head.bias", rank=0) != run.weights("net.head.bias", rank=1)
+
+
+class PartlySharded(setups.Fsdp):
+    def configure_model(self):
+        for block in self.net.blocks:
+            fully_shard(block, mesh=self.mesh())
+
+
+def partly_sharded(root):
+    with toy.said() as messages:
+        return watched(root, PartlySharded(), 1, **setups.data_parallel()), messages
+
+
+def test_parameters_that_fsdp2_does_not_shard_have_no_average(ranks, tmp_path):
+    [(run, messages), _] = ranks(2).run(partly_sharded, tmp_path)
+    assert run.history()["grad_norm"].isna().all()
+    assert "FSDP2 does not average" in messages[0]
 
 
 class StopsAtNaN(Faulty):

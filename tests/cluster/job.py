@@ -69,6 +69,7 @@ def main(how, folder, batches="6"):
     elif how == "plain":
         run = fit(folder, batches)
     elif how == "spawn":
+        fit(folder / "ddp", batches, strategy="ddp_spawn", devices=2)
         run = fit(folder / "sharded", batches, strategy=raygrad.ShardedStrategy(start_method="spawn"), devices=2)
     else:
         world = {"num_nodes": 2} if how == "two-hosts" else {"devices": 2}

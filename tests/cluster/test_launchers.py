@@ -42,6 +42,7 @@ def test_lightnings_own_launcher(unwatched, tmp_path):
 
 def test_spawned_ranks(unwatched, tmp_path):
     programs.run(*JOB, "spawn", tmp_path, cwd=tmp_path)
+    check(tmp_path / "ddp", unwatched)
     check(tmp_path / "sharded", unwatched, **SHARDED)
 
 

@@ -60,6 +60,7 @@ def clipping(name, root):
     assert trace.moved(16) == 0 < trace.moved(17)
     assert [(each.kind, each.step, each.rank) for each in done_by(guard)] == [("clipped", 15, 1), ("skipped", 16, None)]
     assert guard.run.history()["clipped_grad_norm"][15] == pytest.approx(level / 0.05, rel=1e-4)
+    assert math.isnan(guard.run.history()["clipped_grad_norm"][16])
 
 
 @pytest.mark.parametrize("name", CLIPPING)
