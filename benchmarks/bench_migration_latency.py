@@ -1,6 +1,8 @@
 """How long `Run.migrate` takes on a live run of two ranks, and what the callback costs a step while idle."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -46,6 +48,10 @@ class Timed(raygrad.OptimizerMigration):
             start = time.perf_counter()
             self.run.migrate(kind)
             self.waits.append(time.perf_counter() - start)
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "raygrad", "migrate", self.run.folder, "--to", "lion"]
+        subprocess.run(command, capture_output=True, check=True)
+        self.command_seconds = time.perf_counter() - start
 
     def on_train_batch_end(self, trainer, *arguments):
         start = time.perf_counter()
@@ -65,7 +71,7 @@ def main():
         print(hardware())
         row = [statistics.median(timed.waits), max(timed.waits), 1e6 * statistics.median(timed.hook_seconds)]
         header = ["Request to answer, median s", "Longest s", "Idle step's hook, median us"]
-        print_table(f"{len(KINDS)} requests", header, [row])
+        print_table(f"{len(KINDS)} requests", [*header, "The command, s"], [[*row, timed.command_seconds]])
 
 
 if __name__ == "__main__":

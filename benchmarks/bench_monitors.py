@@ -9,7 +9,7 @@ from torch import nn
 
 import raygrad
 from benchmarks.common import hardware, print_table, quiet_down
-from benchmarks.turns import cost_of
+from benchmarks.turns import Cost, cost_of
 from raygrad.demo.gpt import GPT
 
 
@@ -40,19 +40,21 @@ class Gpt2(Plain):
 
 
 def compare(title, model, batch, wandb_run, length, **options):
-    """`length` is the steps in a turn."""
-    watchers = {
-        "nothing, as a check of the method": ([], 300),
-        "both monitors": ([raygrad.GradientMonitor(), raygrad.WeightMonitor()], 1000),  # two rounds of histograms
-        "wandb.watch": ([WandbWatch(wandb_run)], 100),
-    }
-    costs = {
-        name: cost_of(callbacks, model(), model(), batch, steps // length, length, **options)
-        for name, (callbacks, steps) in watchers.items()
-    }
-    rows = [[name, 1000 * cost.bare, cost.in_ms()] for name, cost in costs.items()]
+    """`length` is the steps in a turn. Each pair of fits has its own luck with memory, so several are averaged."""
+
+    def cost(callbacks, steps, pairs):
+        costs = [
+            cost_of(callbacks(), model(), model(), batch, steps // length, length, **options) for _ in range(pairs)
+        ]
+        return Cost.of([each.bare for each in costs], [each.added for each in costs])
+
+    nothing = cost(list, 100, 3)
+    ours = cost(lambda: [raygrad.GradientMonitor(), raygrad.WeightMonitor()], 500, 5)  # histograms are due once in 500
+    theirs = cost(lambda: [WandbWatch(wandb_run)], 50, 3)
+    costs = {"nothing, as a check of the method": nothing, "both monitors": ours, "wandb.watch": theirs}
+    rows = [[name, 1000 * each.bare, each.in_ms()] for name, each in costs.items()]
     print_table(title, ["watching", "ms a step without", "added, ms"], rows)
-    print(f"wandb.watch adds {costs['wandb.watch'].added / costs['both monitors'].added:.0f} times as much.")
+    print(f"wandb.watch adds at least {theirs.added / (ours.added + 2 * ours.error):.0f} times as much.")
 
 
 def main():

@@ -102,7 +102,7 @@ def varied_inputs(device):
     yield "200 channels-last kernels", [kernel.to(memory_format=torch.channels_last) for kernel in kernels]
     if device == "cuda":
         yield "GPT-2 1.5B, fp32", random_tensors(GPT2_1_5B.values(), device=device)
-        yield "GPT-2 1.5B, bf16", random_tensors(GPT2_1_5B.values(), torch.bfloat16, device)
+    yield "GPT-2 1.5B, bf16", random_tensors(GPT2_1_5B.values(), torch.bfloat16, device)
 
 
 def beside_sum(tensors):

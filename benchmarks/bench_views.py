@@ -1,4 +1,4 @@
-"""Time, memory and size of `raygrad status` and `raygrad report`, as whole commands on a long, wide run."""
+"""Time, memory and size of `raygrad status`, `raygrad report` and `Run`, as whole programs on a long, wide run."""
 
 import argparse
 import os
@@ -15,6 +15,12 @@ from benchmarks.synthetic_run import SyntheticRun
 # What a person with no views would do first, before computing or drawing anything.
 _PANDAS = (
     "import pandas, sys; [pandas.read_parquet(f'{sys.argv[1]}/{name}') for name in ('steps', 'ranks', 'parameters')]"
+)
+_RUN = "import raygrad, sys; raygrad.Run.open(sys.argv[1])"
+_RESUME = (
+    "import pathlib, sys, tempfile; from raygrad.store import attempts, manifest; old = pathlib.Path(sys.argv[1]); "
+    "new, was = tempfile.TemporaryDirectory(dir=old.parent), manifest.Manifest.read(old); "
+    "attempts.begin(pathlib.Path(new.name), was.shapes, was.attempts[0], attempts.Lineage(old, 0, None))"
 )
 
 
@@ -33,6 +39,10 @@ def compare(folder, rounds):
         "raygrad status": ["-m", "raygrad", "status", folder],
         "raygrad status --json": ["-m", "raygrad", "status", folder, "--json"],
         "raygrad report": ["-m", "raygrad", "report", folder],
+        "Run.history()": ["-c", f"{_RUN}.history()", folder],
+        "Run.history('rank')": ["-c", f"{_RUN}.history('rank')", folder],
+        "Run.gradients(rank=3)": ["-c", f"{_RUN}.gradients(rank=3)", folder],
+        "taking over its history on a resume": ["-c", _RESUME, folder],
         "pandas, only reading the three histories": ["-c", _PANDAS, folder],
     }
     turns = [[measured(command) for command in commands.values()] for _ in range(1 + rounds)][1:]

@@ -16,12 +16,14 @@ import torch
 from torch import nn
 
 import raygrad
-from benchmarks.common import hardware, print_table, quiet_down
+from benchmarks.common import hardware, print_table, quiet_down, time_interleaved
 from benchmarks.turns import cost_of
 from raygrad.demo.gpt import GPT
+from raygrad.migration.snapshot import Snapshot
 
 FUSED = partial(torch.optim.AdamW, fused=True)
 LARGEST_BYTES = 21e9
+UPDATE_INTERVAL = 50  # WeightMonitor's: so many steps hold their share of the dearer ones
 
 
 class Workload(NamedTuple):
@@ -71,7 +73,7 @@ WORKLOADS = {
     "resnet-50-bf16": Workload(resnet50, images, 15, precision="bf16-true"),
     "embedding": Workload(partial(nn.Embedding, 400_000, 128), partial(torch.randint, 400_000, (256,)), 50),
     # Two copies of Adam's state would not fit.
-    "1.5B-bf16": Workload(gpt_1_5b, partial(torch.randint, 256, (1, 16)), 8, 1, "bf16-true", torch.optim.SGD),
+    "1.5B-bf16": Workload(gpt_1_5b, partial(torch.randint, 256, (1, 16)), 6, 1, "bf16-true", torch.optim.SGD),
 }
 CALLBACKS = {
     "both monitors": lambda: [raygrad.GradientMonitor(), raygrad.WeightMonitor()],
@@ -96,14 +98,32 @@ def row_of(name):
     workload = WORKLOADS[name]
 
     def cost(callbacks, optimizer=workload.optimizer):
+        has_updates = any(isinstance(each, raygrad.WeightMonitor) for each in callbacks)
+        turns = max(workload.turns, UPDATE_INTERVAL // workload.length if has_updates else 0)
         gc.collect()  # the last pair of models
         modules = Regression(workload.net(), optimizer), Regression(workload.net(), workload.optimizer)
         options = {"accelerator": "cpu", "precision": workload.precision}
-        return cost_of(callbacks, *modules, workload.batch(), workload.turns, workload.length, **options)
+        return cost_of(callbacks, *modules, workload.batch(), turns, workload.length, **options)
 
     costs = [cost(callbacks()) for callbacks in CALLBACKS.values()]
     sharded = cost([], raygrad.DistributedAdamW).in_ms() if workload.optimizer is FUSED else ""
     return [name, 1000 * statistics.fmean(each.bare for each in costs), *(each.in_ms() for each in costs), sharded]
+
+
+def pauses_of(name):
+    """What happens once, or seldom: a rollback's snapshot, and a migration."""
+    workload = WORKLOADS[name]
+    module, batch = Regression(workload.net(), FUSED), workload.batch()
+    optimizer = module.configure_optimizers()
+
+    def step():
+        optimizer.zero_grad()
+        module.training_step(batch).backward()
+        optimizer.step()
+
+    seconds = time_interleaved({"step": step, "snapshot": lambda: Snapshot(module, [optimizer])}, rounds=3)
+    migration = {"migration": lambda: raygrad.migrate(optimizer, "lion", model=module)}
+    return [name, *(1000 * each for each in (seconds | time_interleaved(migration, rounds=1, warmup=0)).values())]
 
 
 def main(*names):
@@ -112,6 +132,8 @@ def main(*names):
     has_room = psutil.virtual_memory().available > LARGEST_BYTES
     rows = [row_of(name) for name in names or WORKLOADS if has_room or name != "1.5B-bf16"]
     print_table("ms a step, and what each adds", ["model", "nothing", *CALLBACKS, "DistributedAdamW"], rows)
+    rows = [pauses_of(name) for name in names or WORKLOADS if WORKLOADS[name].precision == "32-true"]
+    print_table("ms in a plain loop", ["model", "a step", "a snapshot for a rollback", "AdamW to Lion"], rows)
 
 
 if __name__ == "__main__":

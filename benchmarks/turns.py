@@ -6,15 +6,17 @@ A machine's speed wanders by more than most features cost, so fits that run one 
 import statistics
 import tempfile
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+from unittest import mock
 
 import lightning as L
 import psutil
 from torch.utils.data import DataLoader
 
 from benchmarks.common import settled_clock
+from raygrad.cluster import couriers
+from raygrad.cluster.channel import Channel
 
 WARM_UP = 3
 
@@ -26,12 +28,17 @@ class Cost(NamedTuple):
     added: float
     error: float
 
+    @classmethod
+    def of(cls, bare, added):
+        """Means, so that what happens only now and then is counted."""
+        return cls(statistics.fmean(bare), statistics.fmean(added), statistics.stdev(added) / len(added) ** 0.5)
+
     def in_ms(self):
         return f"{1000 * self.added:+.2f} ± {1000 * self.error:.2f} ({self.added / self.bare:+.1%})"
 
 
 class Turns(L.Callback):
-    """Trains only while it holds the baton, and hands that on every `length` steps."""
+    """Trains only while it holds the baton, and hands that back every `length` steps."""
 
     def __init__(self, length):
         self.length = length
@@ -42,24 +49,11 @@ class Turns(L.Callback):
             self.handed_back.release()
             self.baton.acquire()
 
-    def take_one(self):
-        """Its seconds, and the CPU seconds of raygrad's threads meanwhile."""
-        start, background = settled_clock(), _background_seconds()
+    def seconds_a_step(self):
+        start = settled_clock()
         self.baton.release()
         self.handed_back.acquire()
-        return settled_clock() - start, _background_seconds() - background
-
-
-def _background_seconds():
-    threads = [each for each in threading.enumerate() if each.name == "raygrad-channel"]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in threads)
-
-
-def _wait_for_quiet():
-    """Ray starts beside the first steps, which is timed apart."""
-    for _ in range(30):
-        if psutil.cpu_percent(interval=1) * psutil.cpu_count() < 30:
-            return
+        return (settled_clock() - start) / self.length
 
 
 def fit(module, batch, steps, callbacks, **options):
@@ -70,8 +64,7 @@ def fit(module, batch, steps, callbacks, **options):
 
 
 def cost_of(callbacks, module, bare_module, batch, turns, length, **options):
-    """Means, so that what happens only now and then is counted."""
-    bare, featured = Turns(length), Turns(length)
+    bare, featured, may_send = Turns(length), Turns(length), threading.Event()
 
     def train(module, callbacks, turn):
         try:
@@ -79,21 +72,31 @@ def cost_of(callbacks, module, bare_module, batch, turns, length, **options):
         finally:
             turn.handed_back.release(turns + 1)  # so that a failure is raised, and not waited for
 
-    with ThreadPoolExecutor(2) as pool:
-        fits = []
+    def channel_in_turn(exchange, interval, on_trouble):
+        """The actors work only when they are sent something. That must slow the fit that sends, and not the other."""
+        return Channel(lambda: may_send.wait() and exchange(), 2 * interval, on_trouble)  # it trains half of the time
+
+    may_send.set()
+    with mock.patch.object(couriers, "Channel", channel_in_turn), ThreadPoolExecutor(2) as pool:
+        fits, without, added = [], [], []
         for arguments in (bare_module, [], bare), (module, callbacks, featured):
             fits.append(pool.submit(train, *arguments))
             arguments[-1].handed_back.acquire()
         _wait_for_quiet()
-        pairs = []
         for _ in range(turns):
-            (without, spilt), (with_it, _) = bare.take_one(), featured.take_one()
-            # raygrad's threads do not keep to the turns. Their time counts as if it had stopped training.
-            pairs.append(((without - spilt) / length, (with_it + spilt) / length))
+            may_send.clear()
+            without.append(bare.seconds_a_step())
+            may_send.set()
+            added.append(featured.seconds_a_step() - without[-1])
         bare.baton.release()
         featured.baton.release()
         for each in fits:
             each.result()
-    added = [with_it - without for without, with_it in pairs]
-    bare_seconds = statistics.fmean(without for without, _ in pairs)
-    return Cost(bare_seconds, statistics.fmean(added), statistics.stdev(added) / turns**0.5)
+    return Cost.of(without, added)
+
+
+def _wait_for_quiet():
+    """Ray starts beside the first steps, which is timed apart."""
+    for _ in range(30):
+        if psutil.cpu_percent(interval=1) * psutil.cpu_count() < 30:
+            return
