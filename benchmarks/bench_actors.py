@@ -96,7 +96,7 @@ def throughput(folder, world_size, steps):
         node_rate = rate(node.receive, messages(run, [[rank] for rank in range(NODE_SIZE)], 500))
         ray.kill(sink)
     rows = [
-        [f"root, {world_size:,} ranks", f"{root_rate:.0f}", f"{memory / 1e6:.0f} MB"],
+        [f"root, {world_size:,} ranks", f"{root_rate:.1f}", f"{memory / 1e6:.0f} MB"],
         [f"one node, {NODE_SIZE} ranks", f"{node_rate:.0f}", ""],
     ]
     print_table(f"Actors, {len(SHAPES)} tensors", ["actor", "steps a second", "memory"], rows)

@@ -16,7 +16,7 @@ def path_of(folder: Path, attempt: int) -> Path:
     return folder / "latest" / f"detectors-{attempt:03}.npz"
 
 
-def pack(series: bytes, memory: Mapping[str, Any]) -> bytes:
+def pack(series: memoryview, memory: Mapping[str, Any]) -> bytes:
     """Of `latest.encode_series` and `Watch.memory`."""
     np.savez(arrays := io.BytesIO(), **memory)
     return b"".join([len(series).to_bytes(_LENGTH_BYTES), series, arrays.getbuffer()])
@@ -24,8 +24,9 @@ def pack(series: bytes, memory: Mapping[str, Any]) -> bytes:
 
 def write(folder: Path, attempt: int, packed: bytes) -> None:
     end = _LENGTH_BYTES + int.from_bytes(packed[:_LENGTH_BYTES])
-    files.write_bytes(path_of(folder, attempt), packed[end:])
-    files.write_bytes(latest.path_of(folder, "gradients", attempt), packed[_LENGTH_BYTES:end])
+    view = memoryview(packed)  # on a thousand ranks, a slice would copy 200 MB
+    files.write_bytes(path_of(folder, attempt), view[end:])
+    files.write_bytes(latest.path_of(folder, "gradients", attempt), view[_LENGTH_BYTES:end])
 
 
 def read(folder: Path, attempt: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from raygrad.errors import RunFolderError
 from raygrad.stats.record import Floats
 
 
-def write_bytes(path: Path, content: bytes | pa.Buffer) -> None:
+def write_bytes(path: Path, content: bytes | memoryview | pa.Buffer) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}")  # pandas passes over names that start with a dot
     try:

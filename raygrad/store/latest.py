@@ -29,7 +29,7 @@ def path_of(folder: Path, subject: str, attempt: int) -> Path:
     return folder / "latest" / f"{subject}-{attempt:03}.parquet"
 
 
-def encode_series(series: Mapping[int, NormSeries], names: Sequence[str]) -> bytes:
+def encode_series(series: Mapping[int, NormSeries], names: Sequence[str]) -> memoryview:
     """A row for each optimizer, rank and name."""
     tables = []
     for optimizer, one in series.items():
@@ -45,7 +45,7 @@ def encode_series(series: Mapping[int, NormSeries], names: Sequence[str]) -> byt
     parquet = files.to_parquet(
         pa.concat_tables(tables), compression="none", write_statistics=False, row_group_size=_GROUP_ROWS
     )
-    return bytes(parquet)
+    return memoryview(parquet)
 
 
 def decode_series(content: bytes, names: Sequence[str], series_of: Callable[[int], NormSeries]) -> None:
