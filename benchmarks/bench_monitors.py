@@ -54,7 +54,7 @@ def compare(title, model, batch, wandb_run, length, **options):
     costs = {"nothing, as a check of the method": nothing, "both monitors": ours, "wandb.watch": theirs}
     rows = [[name, 1000 * each.bare, each.in_ms()] for name, each in costs.items()]
     print_table(title, ["watching", "ms a step without", "added, ms"], rows)
-    print(f"wandb.watch adds at least {theirs.added / (ours.added + 2 * ours.error):.0f} times as much.")
+    print(f"wandb.watch adds at least {theirs.added // (ours.added + 2 * ours.error):.0f} times as much.")
 
 
 def main():
