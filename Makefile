@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# Ray has no build for a newer Python.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 

@@ -1,12 +1,10 @@
 """torch's private names, less the checker's. tests/test_torch_private.py fails when one moves."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.optim._muon import muon
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Under these names torch.compile, activation checkpointing and FSDP hold the module that they wrap.
 WRAPPED_MODULES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -39,7 +37,7 @@ def inner_schedulers(scheduler: object) -> list:
 backward_pass_id = torch._C._current_graph_task_id
 
 
-def never_compiled(function: Function) -> Function:
+def never_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.disable` without a wrapper's cost at each call. It does not cover Python functions called."""
     from torch._dynamo.decorators import skip  # a slow import
 

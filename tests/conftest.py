@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.device import DEVICE
 from tests.programs import PYTHONPATH
 from tests.ranks import Ranks
 
@@ -37,6 +38,6 @@ def scratch():
 def ranks():
     """`ranks(3).run(function)` runs it on a pool of three ranks that lives as long as the tests."""
     pools = {}
-    yield lambda world_size: pools.setdefault(world_size, Ranks(world_size))
+    yield lambda world_size: pools.setdefault(world_size, Ranks(world_size, "gloo" if DEVICE == "cpu" else "nccl"))
     for pool in pools.values():
         pool.close()

@@ -1,4 +1,4 @@
-"""Long-lived gloo ranks, shared by the tests because starting one takes seconds."""
+"""Long-lived ranks, shared by the tests because starting one takes seconds."""
 
 import gc
 import multiprocessing
@@ -20,7 +20,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(rank, world_size, port, pipe):
+def _serve(rank, world_size, port, backend, pipe):
     # With these set, a Trainer in this process joins the group instead of starting ranks of its own.
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
@@ -30,11 +30,14 @@ def _serve(rank, world_size, port, pipe):
         WORLD_SIZE=str(world_size),
         LOCAL_WORLD_SIZE=str(world_size),
     )
+    if backend == "nccl":  # ranks can share a GPU if NCCL takes them for hosts
+        os.environ.update(NODE_RANK=str(rank), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.set_num_threads(1)
     torch.seed()  # forked ranks would start alike
     np.random.seed()
     multiprocessing.set_start_method("spawn", force=True)
-    dist.init_process_group("gloo")
+    dist.init_process_group(backend)
     modules = 0
     while call := pickle.loads(pipe.recv_bytes()):
         if len(sys.modules) > modules + 200:
@@ -53,8 +56,8 @@ def _serve(rank, world_size, port, pipe):
 class Ranks:
     """`ranks.run(function, *args)` calls a module-level function on every rank and returns the results by rank."""
 
-    def __init__(self, world_size):
-        self.world_size = world_size
+    def __init__(self, world_size, backend="gloo"):
+        self.world_size, self._backend = world_size, backend
         self._pipes, self._processes = [], []
 
     def _start(self):
@@ -63,7 +66,7 @@ class Ranks:
         context.set_forkserver_preload(["lightning", "pytorch_lightning", "numba", "pandas", "pytest", "hypothesis"])
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self.world_size, port, theirs))
+            process = context.Process(target=_serve, args=(rank, self.world_size, port, self._backend, theirs))
             process.start()
             theirs.close()
             self._pipes.append(ours)

@@ -2,11 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
 
 from raygrad.callbacks.either import Callback
 from raygrad.callbacks.session import Session

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, override
 from unittest import mock
 
 import torch
@@ -12,7 +12,6 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
-from typing_extensions import override
 
 from raygrad import arguments
 from raygrad.callbacks.either import Callback, holds_whole_model

@@ -1,12 +1,12 @@
 """The half of GradientCheck that watches the first step in which the ranks average their gradients."""
 
 from collections.abc import Callable
+from typing import override
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import GradScaler, Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from raygrad import lightning_private, torch_private
 from raygrad.callbacks.either import Callback, holds_whole_model

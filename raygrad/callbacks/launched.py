@@ -50,7 +50,7 @@ def _launched(original: Callable[..., None]) -> Callable[..., None]:
         _check_strategy(trainer, me)
         me.outcome.fits += 1
         call = inspect.signature(original).bind(trainer, *args, **kwargs)
-        voters = Voters(dist.new_group(backend="gloo") if me.world_size > 1 else None)
+        voters = Voters.on_host(me.world_size)
         step, is_over = voters.gather(_look_back(me) if me.rank == 0 else (None, False))[0]
         if step is not None:
             # This launch wrote it, from objects that the user's own code made.

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, override
 
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from raygrad.callbacks.base import RunCallback
 from raygrad.callbacks.migration_resume import Resumer
@@ -108,7 +107,7 @@ class OptimizerMigration(RunCallback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        voters = Voters(dist.new_group(backend="gloo") if trainer.world_size > 1 else None)
+        voters = Voters.on_host(trainer.world_size)
         self._mailbox = Mailbox(voters)
         code_rates = self._resumer.code_rates()
         self._runner = Runner(trainer, self._agenda, voters, self._probation, self._tell, code_rates)

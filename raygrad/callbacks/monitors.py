@@ -1,10 +1,9 @@
 """GradientMonitor and WeightMonitor."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch import LightningModule, Trainer
-from typing_extensions import override
 
 from raygrad import arguments
 from raygrad.callbacks.base import RunCallback

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from raygrad.callbacks.either import Callback
 from raygrad.callbacks.recording import GradientOptions, Recording, WeightOptions
@@ -17,10 +16,8 @@ from raygrad.callbacks.session import Session
 from raygrad.log import logger
 from raygrad.probes.draft import Draft
 
-Hook = TypeVar("Hook", bound=Callable[..., None])
 
-
-def _harmless(hook: Hook) -> Hook:
+def _harmless[Hook: Callable[..., None]](hook: Hook) -> Hook:
     """A fault in watching costs figures, never the run."""
 
     @torch.compiler.disable

@@ -5,14 +5,13 @@ import inspect
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, override
 from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from typing_extensions import override
 
 from raygrad.callbacks.either import Callback
 from raygrad.log import logger

@@ -3,13 +3,12 @@
 import operator
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from raygrad.callbacks import meeting
 from raygrad.callbacks.announcer import Announcer

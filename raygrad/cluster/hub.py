@@ -6,14 +6,13 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray.exceptions import RayError
 
 from raygrad.cluster.actors import here
 
-T = TypeVar("T")
 Event = tuple[str, Any]
 
 _ASKING_SECONDS = 0.25
@@ -58,7 +57,7 @@ class Line:
     def tell(self, kind: str, content: Any) -> None:
         self._events.put((kind, content))
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call[T](self, function: Callable[..., T], *args: Any) -> T:
         try:
             result, failure = pickle.loads(ray.get(self._hub.call.remote(pickle.dumps((function, args)))))
         except RayError as error:

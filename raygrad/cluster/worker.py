@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from raygrad.cluster.link import Link
     from raygrad.health.alert import Alert
     from raygrad.store.storage import Storage
-
-T = TypeVar("T")
 
 
 class Stopped(BaseException):
@@ -37,7 +35,7 @@ class Driver(Protocol):
     def tell(self, kind: str, content: Any) -> None:
         """Does not wait."""
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
+    def call[T](self, function: Callable[..., T], *args: Any) -> T:
         """Run it on the driver's machine, which has the run folder. Raises ConnectionError if that is out of reach."""
 
 
@@ -95,6 +93,6 @@ def become(worker: Worker | None) -> None:
     _current = worker
 
 
-def beside_run_folder(function: Callable[..., T], *args: Any) -> T:
+def beside_run_folder[T](function: Callable[..., T], *args: Any) -> T:
     """Call it where the run folder is: here, or under `launch` on the driver's machine."""
     return _current.driver.call(function, *args) if _current else function(*args)

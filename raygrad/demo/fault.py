@@ -1,12 +1,11 @@
 """The fault that the demo plants: one rank's backward pass makes a NaN in one layer, as a faulty GPU might."""
 
 import math
-from typing import Any
+from typing import Any, override
 
 import lightning as L
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from typing_extensions import override
 
 
 class NaNInBackward(L.Callback):

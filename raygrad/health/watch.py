@@ -164,7 +164,7 @@ class Watch:
     def _find_nonfinite(self, figures: StepFigures, averaged_norms: Floats) -> Finding | None:
         finding = nonfinite.in_gradients(figures, averaged_norms)
         if figures.weights:
-            counts = np.max([copy.records[:, record.NONFINITE] for copy in figures.weights], axis=0)
+            counts = np.array([copy.records[:, record.NONFINITE] for copy in figures.weights]).max(axis=0)
             known = figures.sums.get(step.NONFINITE_BEFORE, self._nonfinite_weights)
             self._nonfinite_weights = counts
             if finding is None and known is not None:

@@ -1,16 +1,14 @@
 """Getting the orders that reach rank 0 to every rank at one step, with no rank waiting while there are none."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from raygrad.migration.voting import Voters
 
-T = TypeVar("T")
 
-
-class Mailbox(Generic[T]):
+class Mailbox[T]:
     """Each round starts a broadcast of how many orders there are, and reads the one that the round before started."""
 
     def __init__(self, voters: Voters) -> None:

@@ -2,13 +2,11 @@
 
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, cast
 
 import torch.distributed as dist
 
 from raygrad.errors import MigrationError, RaygradError
-
-T = TypeVar("T")
 
 
 class Voters:
@@ -19,14 +17,19 @@ class Voters:
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
 
-    def gather(self, item: T) -> list[T]:
+    @classmethod
+    def on_host(cls, world_size: int) -> Self:
+        """All ranks, in a new group that never waits for a GPU. A collective."""
+        return cls(cast(dist.ProcessGroup, dist.new_group(backend="gloo")) if world_size > 1 else None)
+
+    def gather[T](self, item: T) -> list[T]:
         if self.size == 1:
             return [item]
         items: list[Any] = [None] * self.size
         dist.all_gather_object(items, item, group=self.group)
         return items
 
-    def vote(self, phase: str, work: Callable[[], T]) -> list[T]:
+    def vote[T](self, phase: str, work: Callable[[], T]) -> list[T]:
         """Every rank's result of `work`. If it raised on any rank, MigrationError is raised on all, with one text."""
         result, failure, cause = None, None, None
         try:

@@ -4,13 +4,12 @@ Arrays of records have the figures on their last axis. The same merge serves chu
 """
 
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
-Array = TypeVar("Array")
 
 # COUNT is of the finite values, and all but NONFINITE describe only those. M2 is the sum of squared deviations.
 COUNT, MEAN, M2, MIN, MAX, ZEROS, NONFINITE = range(7)
@@ -30,7 +29,7 @@ def empty(*shape: int) -> Floats:
     return np.full((*shape, WIDTH), EMPTY)
 
 
-def merge(records: Array, xp: ModuleType = np) -> Array:
+def merge[Array](records: Array, xp: ModuleType = np) -> Array:
     """Merge along the first axis: [pieces, ..., WIDTH] -> [..., WIDTH]. For a tensor, pass `xp=torch`."""
     pieces: Any = records
     merged = pieces.sum(axis=0)
@@ -46,7 +45,7 @@ def merge(records: Array, xp: ModuleType = np) -> Array:
     return merged
 
 
-def squared_norm(records: Array) -> Array:
+def squared_norm[Array](records: Array) -> Array:
     """The sum of squares of the finite values."""
     rows: Any = records
     return rows[..., M2] + rows[..., COUNT] * rows[..., MEAN] ** 2

@@ -1,9 +1,9 @@
 """Tells Lightning where a worker of `raygrad.launch` stands."""
 
 import os
+from typing import override
 
 from lightning.pytorch.plugins.environments import ClusterEnvironment
-from typing_extensions import override
 
 from raygrad.cluster import worker
 

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, override
 
 import lightning.pytorch.strategies
 import pytorch_lightning.strategies
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from raygrad.cluster import worker
 from raygrad.errors import CollectiveError, ConfigurationError

@@ -7,7 +7,6 @@ import lightning as L
 import pytorch_lightning as pl
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
@@ -18,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import raygrad
 from tests.callbacks.toy import Net, Steps, Toy, my_rank
+from tests.device import DEVICE, scaled_fp16
 
 
 @dataclass
@@ -44,7 +44,7 @@ def by_value(gradients):
 
 
 def fp16(**options):
-    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))} | options
+    return {"plugins": scaled_fp16(init_scale=1024)} | options
 
 
 def sharded(**options):
@@ -164,7 +164,7 @@ class Fsdp(Toy):
 
 class Hybrid(Fsdp):
     def mesh(self):
-        return init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        return init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("replicate", "shard"))
 
 
 class TensorParallel(Toy):

@@ -16,6 +16,7 @@ from tests.callbacks import setups
 from tests.callbacks.setups import SETUPS, Setup
 from tests.callbacks.toy import Net, Toy, batches, my_rank, said, trainer
 from tests.checking.planted import Custom
+from tests.device import scaled_fp16
 
 
 def small(middle=None):
@@ -60,7 +61,7 @@ CASES = {
     "busy, sharded": Setup(Busy, lambda: setups.sharded(accumulate_grad_batches=2, gradient_clip_val=0.1)),
     "fp16 that overflows": Setup(
         partial(Toy, net=small),
-        lambda: {"plugins": setups.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**24, 2, 2**-7))},
+        lambda: {"plugins": scaled_fp16(2.0**24, 2, 2**-7)},
     ),
     "sharded in bf16": Setup(
         partial(Toy, net=small), lambda: {"strategy": raygrad.ShardedStrategy(gradient_dtype=torch.bfloat16)}

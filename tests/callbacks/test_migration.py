@@ -6,7 +6,6 @@ import time
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 
 import raygrad
 from raygrad import ConfigurationError, MigrationError, OptimizerMigration
@@ -24,6 +23,7 @@ from tests.callbacks.migrating import (
     slow_cosine,
     tour,
 )
+from tests.device import scaled_fp16
 from tests.migration.toys import KINDS, PARAMETERS, assert_same, batch, build
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -224,10 +224,11 @@ class Overflowing(Module):
 
 
 def test_the_scaler_carries_over_and_a_stateless_source_waits_for_a_finite_gradient(tmp_path):
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    plugin = scaled_fp16(init_scale=64.0)
+    scaler = plugin.scaler
     module, callback = Overflowing("sgd", None, momentum=0), OptimizerMigration({4: "adamw"}, probation=4)
     with torch.backends.mkldnn.flags(enabled=False):
-        fit(tmp_path, module, callback, plugins=[MixedPrecision("16-mixed", "cpu", scaler)], steps=6)
+        fit(tmp_path, module, callback, plugins=[plugin], steps=6)
     (report,) = callback.reports
     assert (report.step, report.watched_steps, report.params_migrated) == (5, 1, PARAMETERS)
     assert scaler.get_scale() == 32 and report.lr_after[0] < 0.05

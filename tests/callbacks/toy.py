@@ -12,6 +12,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils.data import DataLoader
 
+from tests.device import DEVICE, placement
+
 BATCH = 16
 
 
@@ -69,14 +71,14 @@ def batches(count, rank=None):
 
 
 def trainer(root, package=L, **options):
-    world = {"strategy": "ddp", "devices": dist.get_world_size()} if dist.is_initialized() else {"devices": 1}
+    world = placement() | ({"strategy": "ddp"} if dist.is_initialized() else {})
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
-    plain = {"accelerator": "cpu", "logger": False, "max_epochs": 1, "use_distributed_sampler": False}
+    plain = {"logger": False, "max_epochs": 1, "use_distributed_sampler": False}
     return package.Trainer(default_root_dir=root, **world | quiet | plain | options)
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().to("cpu", copy=True)
 
 
 def weights_of(module):
@@ -96,19 +98,19 @@ class Reference:
     def observe(self, module, batch):
         self._close(module.global_step)
         with torch.random.fork_rng():
-            twin = nn.ModuleDict({"net": module.make_net()}).to(module.dtype)
+            twin = nn.ModuleDict({"net": module.make_net()}).to(DEVICE, module.dtype)
         for name, parameter in twin.named_parameters():
-            parameter.data = whole(self._parameters[name])
+            parameter.data = whole(self._parameters[name]).to(DEVICE)
             parameter.requires_grad = self._parameters[name].requires_grad
         loss = twin.net(batch)
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(DEVICE, enabled=False):
             scaler = getattr(module.trainer.precision_plugin, "scaler", None)
             scale = scaler.get_scale() if scaler else 1  # 16-bit gradients round differently without it
             (loss / module.trainer.accumulate_grad_batches * scale).backward()
         self._losses.append(loss.item())
         for name, parameter in twin.named_parameters():
             if parameter.grad is not None:
-                self._gradients[name] += parameter.grad.to_dense().double() / scale
+                self._gradients[name] += parameter.grad.to_dense().cpu().double() / scale
 
     def on_before_optimizer_step(self, trainer, module, optimizer):
         self._close(trainer.global_step)

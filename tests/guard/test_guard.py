@@ -9,11 +9,11 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 
 import raygrad
 from raygrad import SpikeGuard
 from tests.callbacks import setups, toy
+from tests.device import scaled_fp16
 from tests.guard import faults
 
 SGD = partial(toy.Toy, torch.optim.SGD, lr=0.05)
@@ -108,7 +108,7 @@ def test_spikes_never_enter_the_baseline_which_a_checkpoint_keeps(tmp_path):
 
 def test_a_scalers_routine_overflow_is_no_action(tmp_path):
     def options():
-        return {"plugins": MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**26))}
+        return {"plugins": scaled_fp16(init_scale=2.0**26)}
 
     guard = SpikeGuard(max_skips=2)
     expected = faults.fit(toy.Toy(), tmp_path, faults.loader(12), **options())
@@ -184,7 +184,7 @@ def test_a_burst_of_nan_losses_leaves_the_scale_alone(fused, tmp_path):
 
 
 def test_a_scaler_that_is_turned_off_is_no_scaler(tmp_path):
-    guard, plugin = SpikeGuard(), MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", enabled=False))
+    guard, plugin = SpikeGuard(), scaled_fp16(enabled=False)
     faults.fit(toy.Toy(), tmp_path, faults.loader(3, {1: math.nan}), guard, plugins=plugin)
     assert guard.counts == {"skipped": 1}
 

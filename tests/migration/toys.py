@@ -30,6 +30,7 @@ class Net(nn.Module):
         self.to(dtype)
 
     def forward(self, tokens):
+        tokens = tokens.to(self.scale.device)
         mixed = self.mix(self.embed(tokens).view(-1, 2, 1, 5)).flatten(1)
         logits = self.head(self.norm(self.hidden(mixed).tanh())) * self.scale
         return nn.functional.cross_entropy(

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from raygrad import ShardedStrategy
 from tests.callbacks.toy import said
+from tests.device import DEVICE, placement
 from tests.optim.support import rank_and_size, small_buckets
 
 
@@ -62,13 +63,12 @@ class Model(Layers, lightning.LightningModule):
 def make_trainer(strategy, package=lightning, **options):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     sizes = {"max_steps": 6, "limit_val_batches": 2, "num_sanity_val_steps": 1, "val_check_interval": 3}
-    place = {"accelerator": "cpu", "devices": rank_and_size()[1]}
-    return package.Trainer(strategy=strategy, **place | quiet | sizes | options)
+    return package.Trainer(strategy=strategy, **placement() | quiet | sizes | options)
 
 
 def fit(model, strategy, transport="paired", ckpt_path=None, **options):
     trainer = make_trainer(strategy, **options)
-    with small_buckets(transport, bucket_bytes=300):
+    with small_buckets(transport if DEVICE == "cpu" else "collective", bucket_bytes=300):
         trainer.fit(model, loader(), loader(), ckpt_path=ckpt_path)
     return trainer
 

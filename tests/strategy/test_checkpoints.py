@@ -16,7 +16,7 @@ class Stepwise(Model):
 
     def training_step(self, batch, batch_idx):
         generator = torch.Generator().manual_seed(10 * self.global_step + self.global_rank)
-        return self.loss(torch.randint(11, (2, 4), generator=generator))
+        return self.loss(torch.randint(11, (2, 4), generator=generator).to(self.device))
 
 
 def weights_and_state(trainer):

@@ -11,7 +11,6 @@ import pytest
 import pytorch_lightning
 import torch
 import torch.distributed as dist
-from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +20,7 @@ from raygrad.optim import paired
 from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.stats import record
 from tests.callbacks.toy import said
+from tests.device import scaled_fp16
 from tests.strategy.support import Layers, Model, adamw, compare_with_ddp, fit, outcome
 
 
@@ -58,7 +58,7 @@ class Overflowing(Model):
 
 
 def fp16(**options):
-    return {"plugins": [MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0))], **options}
+    return {"plugins": [scaled_fp16(64.0)], **options}
 
 
 @pytest.mark.parametrize("setup", ["plain", "clip by norm", "clip by value"])
