@@ -25,6 +25,7 @@ from raygrad.store.manifest import FILE_NAME
 from tests.callbacks import setups, toy
 from tests.callbacks.test_alerts import STEP, Faulty, scale_loss
 from tests.callbacks.toy import Toy
+from tests.device import DEVICE
 
 
 def watched(root, module, batches, ckpt_path=None, extra=(), monitor=None, **options):
@@ -217,7 +218,9 @@ def test_gradients_set_by_hand_are_the_ones_recorded(tmp_path):
 
 
 def test_a_strategy_that_hides_its_tensors_gives_losses_and_says_so_once(tmp_path):
-    stand_in = type("DeepSpeedStrategy", (SingleDeviceStrategy,), {})()
+    stand_in = type("DeepSpeedStrategy", (SingleDeviceStrategy,), {})(
+        torch.device(DEVICE, 0) if DEVICE == "cuda" else DEVICE
+    )
     with toy.said() as messages:
         history = watched(tmp_path, Toy(), 3, strategy=stand_in).history()
     assert history["loss"].notna().all()
@@ -225,6 +228,23 @@ def test_a_strategy_that_hides_its_tensors_gives_losses_and_says_so_once(tmp_pat
     assert len(messages) == 1
     assert "DeepSpeedStrategy hides" in messages[0]
     assert not shows_tensors(FSDPStrategy())  # which cannot train on a CPU
+
+
+def under_fsdp_strategy(root):
+    plain, module = Toy(), Toy()
+    toy.trainer(root, strategy=FSDPStrategy()).fit(plain, toy.batches(3))
+    with toy.said() as messages:
+        history = watched(root, module, 3, strategy=FSDPStrategy()).history()
+    assert all(map(torch.equal, module.parameters(), plain.parameters()))
+    assert history["loss"].notna().sum() == 3
+    assert history[["grad_norm", "weight_norm"]].isna().all(axis=None)
+    return messages
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="FSDPStrategy needs a GPU")
+def test_the_real_fsdp_strategy_does_so(ranks, tmp_path):
+    [message], others = ranks(2).run(under_fsdp_strategy, tmp_path)
+    assert ("FSDPStrategy hides" in message, others) == (True, [])
 
 
 def fit_with_a_fault_in_measuring(root):
@@ -351,6 +371,7 @@ class Mean(L.LightningModule):
 
     def training_step(self, batch):
         x = 8 * torch.randn(len(batch["x"]), 500, generator=torch.Generator().manual_seed(batch["id"][0].item()))
+        x = x.to(self.device)
         return (self.w - x).square().sum(dim=1).mean() / 2
 
     def configure_optimizers(self):

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from tests.device import DEVICE
+
 ACTIVATIONS = "ReLU ReLU6 LeakyReLU PReLU RReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus Softsign Hardtanh"
 ACTIVATIONS += " Hardswish Hardsigmoid Hardshrink Softshrink Tanhshrink LogSigmoid GLU"
 
@@ -62,7 +64,7 @@ def case(name, seed):
     build, shape, copies = LAYERS[name]
     module = nn.ModuleDict({"before": nn.Linear(6, 6), "layer": build()})
     data = 2 * torch.randn(shape) if copies else torch.randint(5, shape)
-    target = torch.randn(4096)
+    module, data, target = module.to(DEVICE), data.to(DEVICE), torch.randn(4096).to(DEVICE)
 
     def loss(module):
         inputs = [module["before"](data)] * copies if copies else [data]

@@ -11,6 +11,7 @@ from torch import nn
 from raygrad import OptimizerKind
 from raygrad.migration.registry import adapter_named
 from raygrad.optim.muon import hidden_matrices
+from tests.device import DEVICE
 
 KINDS = [str(kind) for kind in OptimizerKind]
 RATES = {"sgd": 0.05, "lion": 1e-3, "adagrad": 0.03, "rmsprop": 2e-3}
@@ -27,7 +28,7 @@ class Net(nn.Module):
         self.hidden = nn.Linear(10, 21)
         self.norm = nn.LayerNorm(21, bias=False)
         self.head = nn.Linear(21, 13)
-        self.to(dtype)
+        self.to(DEVICE, dtype)
 
     def forward(self, tokens):
         tokens = tokens.to(self.scale.device)

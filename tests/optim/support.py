@@ -7,8 +7,10 @@ import torch
 import torch.distributed as dist
 
 from raygrad.optim import collective, exchange, layout, paired
+from tests.device import DEVICE
 
 SHAPES = [(13, 7), (5,), (), (2, 3, 4), (1,), (64, 9), (0, 3)]
+TRANSPORT = exchange.transport_for(torch.device(DEVICE))
 
 
 def rank_and_size():
@@ -24,7 +26,7 @@ def make_parameters(shapes=SHAPES, dtype=torch.float32):
     generator = torch.Generator().manual_seed(0)
     dtypes = dtype if isinstance(dtype, list) else [dtype] * len(shapes)
     return [
-        torch.nn.Parameter(torch.randn(shape, generator=generator, dtype=each))
+        torch.nn.Parameter(torch.randn(shape, generator=generator, dtype=each).to(DEVICE))
         for shape, each in zip(shapes, dtypes, strict=True)
     ]
 
@@ -86,8 +88,8 @@ def assert_same(ours, reference, **tolerances):
 
 @contextlib.contextmanager
 def small_buckets(transport="paired", bucket_bytes=600):
-    """Many buckets and both kinds of message from small tensors. "collective" is the path that NCCL takes."""
-    chosen = {"paired": paired, "collective": collective}[transport]
+    """Many buckets and both kinds of message from small tensors. "collective" is the path that NCCL always takes."""
+    chosen = {"paired": TRANSPORT, "collective": collective}[transport]
     with (
         mock.patch.object(layout, "BUCKET_BYTES", bucket_bytes),
         mock.patch.object(paired, "DIRECT_ELEMENTS", 30),

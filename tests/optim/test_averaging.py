@@ -9,16 +9,19 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from raygrad import ConfigurationError, DistributedAdamW
-from raygrad.optim import averaging, paired
+from raygrad.optim import averaging
+from tests.device import DEVICE
+from tests.optim.support import TRANSPORT
 
 
 def make_model():
     torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3))
+    return torch.nn.Sequential(torch.nn.Linear(5, 7), torch.nn.Tanh(), torch.nn.Linear(7, 3)).to(DEVICE)
 
 
 def loss_of(model, step, rank):
-    return model(torch.randn(4, 5, generator=torch.Generator().manual_seed(10 * step + rank))).square().mean()
+    batch = torch.randn(4, 5, generator=torch.Generator().manual_seed(10 * step + rank))
+    return model(batch.to(DEVICE)).square().mean()
 
 
 def train(home, average=None, same_batches=0, unfreeze_at=None):
@@ -40,7 +43,7 @@ def train(home, average=None, same_batches=0, unfreeze_at=None):
         for parameter in model.parameters() if home == "by hand" else ():
             dist.all_reduce(parameter.grad.div_(size))
         with (
-            mock.patch.object(paired, "Reduction", wraps=paired.Reduction) as reduction,
+            mock.patch.object(TRANSPORT, "Reduction", wraps=TRANSPORT.Reduction) as reduction,
             mock.patch.object(ours.exchange.detector, "wrapped", wraps=ours.exchange.detector.wrapped) as comparison,
         ):
             ours.step()
@@ -78,7 +81,7 @@ def test_a_fingerprint_sees_position_sign_and_absence():
 def overflowing(home, unscale_first, fused):
     results = []
     for kind, wrap in ((DistributedAdamW, home == "ddp"), (torch.optim.AdamW, True)):
-        model, scaler = make_model(), torch.amp.GradScaler("cpu", 1000.0, growth_interval=2)
+        model, scaler = make_model(), torch.amp.GradScaler(DEVICE, 1000.0, growth_interval=2)
         clips_itself = {"max_grad_norm": 0.1, "fused": fused} if kind is DistributedAdamW else {}
         optimizer = kind(model.parameters(), lr=0.05, eps=1e-3, **clips_itself)
         wrapped, scales = DistributedDataParallel(model) if wrap else model, []

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from raygrad import ShardedStrategy
 from tests.callbacks.toy import said
-from tests.device import DEVICE, placement
+from tests.device import placement
 from tests.optim.support import rank_and_size, small_buckets
 
 
@@ -68,7 +68,7 @@ def make_trainer(strategy, package=lightning, **options):
 
 def fit(model, strategy, transport="paired", ckpt_path=None, **options):
     trainer = make_trainer(strategy, **options)
-    with small_buckets(transport if DEVICE == "cpu" else "collective", bucket_bytes=300):
+    with small_buckets(transport, bucket_bytes=300):
         trainer.fit(model, loader(), loader(), ckpt_path=ckpt_path)
     return trainer
 

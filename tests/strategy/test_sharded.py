@@ -16,11 +16,11 @@ from torch.utils.checkpoint import checkpoint
 
 import raygrad
 from raygrad import ShardedStrategy
-from raygrad.optim import paired
 from raygrad.optim.sharded import ShardedOptimizer
 from raygrad.stats import record
 from tests.callbacks.toy import said
 from tests.device import scaled_fp16
+from tests.optim.support import TRANSPORT
 from tests.strategy.support import Layers, Model, adamw, compare_with_ddp, fit, outcome
 
 
@@ -73,7 +73,7 @@ def distributed_adamw(parameters):
 
 def under_plain_ddp():
     for options in ({"precision": "bf16-mixed"}.copy, fp16):
-        with mock.patch.object(paired, "Reduction", side_effect=AssertionError("averaged twice")):
+        with mock.patch.object(TRANSPORT, "Reduction", side_effect=AssertionError("averaged twice")):
             kind = Overflowing if options is fp16 else Model
             fits = [fit(kind(each), "ddp", gradient_clip_val=0.1, **options()) for each in (distributed_adamw, adamw)]
         torch.testing.assert_close(*map(outcome, fits), rtol=1e-2, atol=1e-3)
@@ -96,7 +96,7 @@ def test_max_grad_norm_clips_after_the_trainer(ranks):
 
 def sent_as_bf16():
     expected = outcome(fit(Model(), "ddp"))
-    with mock.patch.object(paired, "Reduction", wraps=paired.Reduction) as reduction:
+    with mock.patch.object(TRANSPORT, "Reduction", wraps=TRANSPORT.Reduction) as reduction:
         trainer = fit(Model(), ShardedStrategy(gradient_dtype=torch.bfloat16))
     assert {call.args[2] for call in reduction.call_args_list} == {torch.bfloat16}
     torch.testing.assert_close(outcome(trainer), expected, rtol=0.05, atol=0.02)
@@ -173,10 +173,10 @@ def test_a_compiled_model(ranks):
 
 
 def overlap():
-    events, start = [], paired.Reduction
+    events, start = [], TRANSPORT.Reduction
     model = Model()
     model.table.weight.register_post_accumulate_grad_hook(lambda _: events.append("backward ends"))
-    with mock.patch.object(paired, "Reduction", lambda *args: events.append("sent") or start(*args)):
+    with mock.patch.object(TRANSPORT, "Reduction", lambda *args: events.append("sent") or start(*args)):
         trainer = fit(model, ShardedStrategy(timeout=datetime.timedelta(hours=2)), max_steps=2)
     assert trainer.optimizers[0].timeout == 7200
     buckets = len(trainer.optimizers[0].shard.segments)
@@ -195,7 +195,7 @@ class Witness(lightning.Callback):
         records = optimizer.gradient_records()
         everyone = [torch.empty_like(records) for _ in range(trainer.world_size)]
         dist.all_gather(everyone, records)
-        figures = record.figures(record.merge(torch.stack(everyone).numpy()))
+        figures = record.figures(record.merge(torch.stack(everyone).cpu().numpy()))
         for index, (parameter, piece) in enumerate(
             zip(pl_module.parameters(), optimizer.gradient_pieces(), strict=True)
         ):
@@ -278,7 +278,7 @@ def hooked(parameters):
 
 
 def keeps_all_reduce(make_model, options):
-    with mock.patch.object(paired, "Reduction", side_effect=AssertionError("averaged twice")):
+    with mock.patch.object(TRANSPORT, "Reduction", side_effect=AssertionError("averaged twice")):
         trainer, lines = compare_with_ddp(make_model, options)
     assert trainer.strategy.averages_in_grad
     assert all(isinstance(optimizer, ShardedOptimizer) for optimizer in trainer.optimizers)
