@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import multiprocessing
 import os
 import socket
 import sys
@@ -71,6 +72,8 @@ def work(job: Job, meeting_file: str | None) -> bytes:
 def _run(job: Job, meeting_file: str | None, line: Line) -> Outcome:
     os.environ.update(job.env)
     sys.argv[:] = job.argv
+    if sys.platform == "linux":  # only a forked loader worker has the classes that the driver's script defines
+        multiprocessing.set_start_method("fork", force=True)
     job.link.join_node()
     _check_storage(job.plan)
     with processes.importing():

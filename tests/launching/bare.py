@@ -18,7 +18,7 @@ def fail_and_then_halt(folder):
     if not (folder / "failed").exists():
         print("a word from", dist.get_rank(), flush=True)
         if dist.get_rank() == 0:  # as a loader's worker would
-            child = multiprocessing.get_context("fork").Process(target=print, args=["its child speaks"])
+            child = multiprocessing.Process(target=lambda: print("its child speaks"))  # which no import can find
             child.start()
             child.join()
         dist.barrier()
