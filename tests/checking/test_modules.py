@@ -160,6 +160,7 @@ def test_many_kinks_in_float32_are_no_failure():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_layer():
     scripted = torch.jit.script(nn.BatchNorm1d(8))
     weight = scripted.weight

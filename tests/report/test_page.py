@@ -12,6 +12,7 @@ from raygrad.report import curves, heat
 from raygrad.stats import bins
 from tests.aggregation.steps import whole_step, write_run
 from tests.report import browser as browsing
+from tests.programs import wait_for
 from tests.report.browser import opened
 from tests.report.runs import RANKS, SPELLED_OUT, STORED, step, with_hostile_names, written
 
@@ -122,8 +123,13 @@ def test_the_page_draws_everything_and_answers_the_mouse(browser, tmp_path):
         page.mouse.move(box["x"] + box["width"] * 0.9, box["y"] + 50, steps=3)
         page.mouse.up()
         page.wait_for_function(f"() => {first_step} > 10")
-        page.mouse.dblclick(box["x"] + 20, box["y"] + 50, delay=20)
-        page.wait_for_function(f"() => {first_step} < 0")
+
+        def is_reset_by_double_click():
+            page.mouse.dblclick(box["x"] + 20, box["y"] + 50, delay=20)
+            page.wait_for_timeout(500)
+            return page.evaluate(first_step) < 0
+
+        wait_for(is_reset_by_double_click, 30)  # a busy machine may take it for two clicks
 
         page.click("#incident-1 summary")
         page.locator("[data-curve='1']").scroll_into_view_if_needed()

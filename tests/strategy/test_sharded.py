@@ -155,8 +155,9 @@ class Twice(Model):
 
 
 def accumulated_twice(transport):
-    expected = outcome(fit(Twice(False), "ddp"))
-    torch.testing.assert_close(outcome(fit(Twice(True), ShardedStrategy(), transport)), expected, rtol=2e-4, atol=2e-5)
+    expected = outcome(fit(Twice(False), "ddp", precision="64-true"))  # this model magnifies rounding
+    actual = outcome(fit(Twice(True), ShardedStrategy(), transport, precision="64-true"))
+    torch.testing.assert_close(actual, expected, rtol=1e-7, atol=1e-9)
 
 
 @pytest.mark.parametrize("transport", ["paired", "collective"])
