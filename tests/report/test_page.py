@@ -11,8 +11,8 @@ from raygrad import Run
 from raygrad.report import curves, heat
 from raygrad.stats import bins
 from tests.aggregation.steps import whole_step, write_run
-from tests.report import browser as browsing
 from tests.programs import wait_for
+from tests.report import browser as browsing
 from tests.report.browser import opened
 from tests.report.runs import RANKS, SPELLED_OUT, STORED, step, with_hostile_names, written
 
