@@ -1,7 +1,9 @@
-"""Checks of arguments. Each returns the value that it was given."""
+"""Checks of arguments, each of which returns the value that it was given, and the arguments of users' functions."""
 
+import inspect
 import numbers
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from raygrad.errors import ConfigurationError
@@ -29,3 +31,12 @@ def function(name: str, value: Callable[[Any], Any] | None, takes: str) -> Calla
     if value is not None and not callable(value):
         raise ConfigurationError(f"{name}={value!r} cannot work: give a function that takes {takes}.")
     return value
+
+
+def taken_by(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations may name what only a type checker imports."""
+    if sys.version_info < (3, 14):  # see target-version in pyproject.toml
+        return inspect.signature(function).parameters
+    from annotationlib import Format
+
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters

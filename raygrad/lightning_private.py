@@ -4,6 +4,7 @@ Those that only exact resuming needs are in callbacks/loops_private.py.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 SPAWNING_LAUNCHER = "_MultiProcessingLauncher"  # the class behind ddp_spawn and ddp_fork
@@ -15,6 +16,14 @@ class IgnoresSavedHyperparameters:
 
     def _parse_ckpt_path(self) -> None:
         pass
+
+
+class Detour(partial[Any]):
+    """`Detour(function, method)` stands in for the method during a fit."""
+
+    def __reduce__(self) -> Any:
+        """A loader's worker may be sent a copy of the Trainer, which gets the method itself."""
+        return partial, self.args
 
 
 def logger_step(trainer: Any) -> int:
@@ -42,12 +51,11 @@ def ddp_options(strategy: Any) -> DDPOptions:
 def around_batch_broadcast(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> Callable[[], None]:
     """On several ranks Lightning broadcasts before it fetches each batch. Returns a function that undoes this."""
     loop = trainer.fit_loop.epoch_loop
-    broadcast = loop._broadcast_sigterm_tensor
 
-    def timed() -> None:
+    def timed(broadcast: Callable[[], None]) -> None:
         before()
         broadcast()
         after()
 
-    loop._broadcast_sigterm_tensor = timed
+    loop._broadcast_sigterm_tensor = Detour(timed, loop._broadcast_sigterm_tensor)
     return lambda: delattr(loop, "_broadcast_sigterm_tensor")

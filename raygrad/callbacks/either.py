@@ -12,6 +12,14 @@ class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
     # Read by ShardedStrategy, which keeps the full all-reduce for callbacks that may touch `.grad`.
     leaves_gradients_alone = True
 
+
+class Attendant(Callback):
+    """One that the public callbacks add to their Trainer, and share."""
+
+    def __reduce__(self) -> Any:
+        """A copy has no part in the fit. A loader's worker gets one, if its dataset leads to the Trainer."""
+        return type(self), ()
+
     @classmethod
     def added_to(cls, trainer: Any) -> Self:
         """The Trainer's callback of this class, which is put ahead of all others if it has none."""

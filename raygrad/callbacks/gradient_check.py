@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, override
 from unittest import mock
@@ -14,6 +13,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
 from raygrad import arguments
+from raygrad.arguments import taken_by
 from raygrad.callbacks.either import Callback, holds_whole_model
 from raygrad.callbacks.gradient_check_reduction import ReductionWatch
 from raygrad.callbacks.replay import call_training_step
@@ -110,7 +110,7 @@ class GradientCheck(Callback):
         module, strategy = trainer.lightning_module, trainer.strategy
         if not holds_whole_model(strategy):
             return f"{type(strategy).__name__} spreads it over the ranks. `raygrad check` runs it in one process"
-        if "dataloader_iter" in inspect.signature(module.training_step).parameters:
+        if "dataloader_iter" in taken_by(module.training_step):
             return "training_step fetches its own batches, so it cannot be run again"
         if not module.automatic_optimization and self.loss_fn is None:
             return "under manual optimization training_step cannot be run again. Give GradientCheck a loss_fn"

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from raygrad import lightning_private, torch_private
-from raygrad.callbacks.either import Callback, holds_whole_model
+from raygrad.callbacks.either import Attendant, holds_whole_model
 from raygrad.checking.config import GradientCheckConfig
 from raygrad.checking.reduction import OwnGradients, in_grad
 from raygrad.checking.result import GradientCheckResult
@@ -20,7 +20,7 @@ _MOST_ATTEMPTS = 20  # a loss scaler's first steps overflow by design
 Report = Callable[[Trainer, GradientCheckResult], None]
 
 
-class ReductionWatch(Callback):
+class ReductionWatch(Attendant):
     """A callback of its own, so that it is ahead of any that clips."""
 
     def __init__(self) -> None:

@@ -31,6 +31,7 @@ from raygrad.guard.gate import Gate
 from raygrad.guard.ledger import Ledger
 from raygrad.guard.rollback import Rollback
 from raygrad.guard.verdict import Verdict
+from raygrad.lightning_private import Detour
 from raygrad.log import logger
 from raygrad.migration.registry import rule_of
 from raygrad.optim.shardable import parameters_in
@@ -82,7 +83,7 @@ class Guarding:
         self._due: Action | None = None
         self._announced: Action | None = None
         self._replaced = vars(strategy).get("optimizer_step")
-        vars(strategy)["optimizer_step"] = functools.partial(self._optimizer_step, strategy.optimizer_step)
+        vars(strategy)["optimizer_step"] = Detour(self._optimizer_step, strategy.optimizer_step)
 
     def detach(self) -> None:
         attributes = vars(self._trainer.strategy)

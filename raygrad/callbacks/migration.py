@@ -204,6 +204,10 @@ class OptimizerMigration(RunCallback):
             self._runner.gradients.close()
         self._runner, self._mailbox = None, Mailbox(Voters())
 
+    def __getstate__(self) -> dict[str, Any]:
+        idle = {"_runner": None, "_mailbox": Mailbox[Any](Voters()), "_resumer": Resumer(self._from_kind)}
+        return super().__getstate__() | idle
+
     def _receive(self, order: MigrationOrder) -> None:
         if order.id in self._agenda.done:  # asked again after a restart
             self._tell(order.id, self._agenda.done[order.id])

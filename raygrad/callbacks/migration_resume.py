@@ -15,6 +15,7 @@ from raygrad.callbacks.either import is_a
 from raygrad.callbacks.migration_runner import Runner
 from raygrad.callbacks.migration_trainer import replace_optimizer, schedulers_of
 from raygrad.errors import MigrationError
+from raygrad.lightning_private import Detour
 from raygrad.migration import lineage
 from raygrad.migration.code_rates import CodeRates, rates_of
 from raygrad.migration.folders import outline_optimizers
@@ -140,9 +141,8 @@ class Resumer:
 
     def _look_ahead(self, trainer: Trainer) -> None:
         """This strategy loads the optimizers' state before any callback is shown the checkpoint."""
-        load = trainer.strategy.load_checkpoint
 
-        def load_into_the_right_kinds(path: Any, *args: Any, **kwargs: Any) -> Any:
+        def load_into_the_right_kinds(load: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
             is_folder = Path(path).is_dir()
             file, weights_only = Path(path, "meta.pt") if is_folder else path, kwargs.get("weights_only")
             checkpoint = torch.load(file, "cpu", mmap=True, weights_only=weights_only)
@@ -150,7 +150,7 @@ class Resumer:
             self._install_loaders(trainer, checkpoint | outlines)
             return load(path, *args, **kwargs)
 
-        vars(trainer.strategy)["load_checkpoint"] = load_into_the_right_kinds
+        vars(trainer.strategy)["load_checkpoint"] = Detour(load_into_the_right_kinds, trainer.strategy.load_checkpoint)
 
 
 def _public(state: Mapping[str, Any]) -> set[str]:

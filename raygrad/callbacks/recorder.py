@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from raygrad.callbacks.either import Callback
+from raygrad.callbacks.either import Attendant
 from raygrad.callbacks.recording import GradientOptions, Recording, WeightOptions
 from raygrad.callbacks.replay import Replay
 from raygrad.callbacks.session import Session
@@ -31,7 +31,7 @@ def _harmless[Hook: Callable[..., None]](hook: Hook) -> Hook:
     return guarded
 
 
-class Recorder(Callback):
+class Recorder(Attendant):
     def __init__(self) -> None:
         self.gradients: GradientOptions | None = None
         self.weights: WeightOptions | None = None

@@ -1,7 +1,6 @@
 """Running a batch again, to find the first module whose output is not finite."""
 
 import contextlib
-import inspect
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -13,13 +12,14 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from raygrad.callbacks.either import Callback
+from raygrad.arguments import taken_by
+from raygrad.callbacks.either import Attendant
 from raygrad.log import logger
 from raygrad.probes.batches import tensors_in
 from raygrad.stats.local import local
 
 
-class Replay(Callback):
+class Replay(Attendant):
     """Apart from the Recorder, which one rank alone may give up on, because the ranks vote here on every batch."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Replay(Callback):
 
 def call_training_step(module: LightningModule, batch: Any, batch_idx: int) -> Any:
     """As Lightning does: with the index only if it takes one."""
-    takes_index = len(inspect.signature(module.training_step).parameters) > 1
+    takes_index = len(taken_by(module.training_step)) > 1
     return module.training_step(batch, *[batch_idx] * takes_index)
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from raygrad.callbacks import meeting
 from raygrad.callbacks.announcer import Announcer
-from raygrad.callbacks.either import Callback
+from raygrad.callbacks.either import Attendant
 from raygrad.cluster import worker
 from raygrad.cluster.couriers import FigureCourier, MigrationCourier, Unfinished
 from raygrad.errors import ConfigurationError, RunFolderError, TrainingStopped
@@ -33,7 +33,7 @@ _CHECKPOINT_PATIENCE = 2.0
 _CLOSING_PATIENCE = 15.0
 
 
-class Session(Callback):
+class Session(Attendant):
     """raygrad's callbacks add this one to their Trainer, ahead of all others, and share it."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from raygrad.checking.config import GradientCheckConfig
-from raygrad.checking.precision import Precision
+from raygrad.checking.precision import Precision, full_float32
 from raygrad.checking.result import Finding, GradientCheckResult, worst
 from raygrad.checking.snapshot import Snapshot
 from raygrad.checking.survey import Subject, Survey
@@ -36,7 +36,7 @@ def check_function(
     dice, findings = Dice(config.seed), dict[str, Finding]()
     state = function.snapshot()
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), full_float32():
             for number in range(config.points):
                 values = [one.clone() for one in function.point.values()]  # with the strides that were given
                 for one in map(real, values) if number else ():

@@ -1,6 +1,7 @@
 """Running unchanged code in a wider dtype, whatever it casts to and whichever tensors it has captured."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -75,3 +76,16 @@ class Precision(TorchFunctionMode):
             detached.append(value.clone())
         self._detaches += 1
         return detached[self._detaches - 1].clone()
+
+
+@contextlib.contextmanager
+def full_float32() -> Iterator[None]:
+    """Without TF32 and the like, whose rounding would pass for a wrong gradient. cuDNN uses it by default."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    with contextlib.ExitStack() as undo:
+        for switch in backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn:
+            if switch.fp32_precision not in ("none", "ieee"):
+                undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        yield

@@ -44,6 +44,7 @@ class Trial:
     ) -> None:
         self.module, self._loss_fn, self._trusts_detach = module, loss_fn, config.trust_detach
         self.is_quiet, self._original = False, original
+        self._homes: list[tuple[Tensor, Tensor]] = []
         stand_ins: dict[int, Tensor] = {}
         self._precision = Precision(dtype, stand_ins)
         stand_ins |= {key: self._copy(tensor) for key, tensor in original.tensors.items()}
@@ -58,6 +59,7 @@ class Trial:
                 vars(part)["forward"] = partial(nn.BatchNorm1d.forward, part)  # type: ignore[arg-type]
         with self._running():
             self._compute()
+        self._homes = [(one, one.data) for one in self.parameters.values() if one.layout == torch.strided]
         for part in filter(is_spectral_norm, module.modules()):
             part.training = False  # its gradient takes the power iteration's vectors as constants
         self._state = Snapshot(module, devices=[one.device for one in stand_ins.values()])
@@ -122,8 +124,17 @@ class Trial:
         self._precision.rewind()
         torch.clear_autocast_cache()
         draws = SameDraws(self._state, self._original) if self.is_quiet else contextlib.nullcontext()
-        with torch.enable_grad(), draws, self._precision:
-            yield
+        try:
+            with torch.enable_grad(), draws, self._precision:
+                yield
+        finally:
+            self._bring_home()
+
+    def _bring_home(self) -> None:
+        """The check changes weights where they first lay. A pass may move them, as an RNN's does on cuDNN."""
+        for parameter, home in self._homes:
+            if parameter.data_ptr() != home.data_ptr() and parameter.shape == home.shape:
+                parameter.data = home.copy_(parameter.data)
 
     def _compute(self) -> Tensor:
         loss = self._loss_fn(self.module)

@@ -54,9 +54,9 @@ def run_workers(train: Callable[[], Any], plan: Plan, request: Request) -> Outco
     try:
         function = cloudpickle.dumps(train)
     except Exception as error:
-        raise ConfigurationError(
-            f"The training function cannot be sent to the workers: {error}. Create that object inside the function."
-        ) from error
+        is_annotation = isinstance(error, NameError)  # pickling evaluates them
+        fix = "Put the annotation that uses it in quotes" if is_annotation else "Create that object inside the function"
+        raise ConfigurationError(f"The training function cannot be sent to the workers: {error}. {fix}.") from error
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     local_share = request.cpus_per_worker or max(1, cores // request.most_workers)
     with ExitStack() as stack:

@@ -75,7 +75,7 @@ class Gate:
             _scale_gradients(optimizer, verdict.factor)
         if isinstance(optimizer, ShardedOptimizer):
             optimizer.veto = verdict.skip
-        elif _heeds_found_inf(optimizer):
+        elif _heeds_found_inf(optimizer, verdict.skip):
             overflow = getattr(optimizer, "found_inf", None)  # a scaler's
             vars(optimizer)["found_inf"] = verdict.skip if overflow is None else verdict.skip.maximum(overflow)
         elif verdict.skip.item():
@@ -95,9 +95,12 @@ def _scale_gradients(optimizer: Optimizer, factor: Tensor) -> None:
         torch_private.foreach_mul_(gradients, factor.to(gradients[0].device))
 
 
-def _heeds_found_inf(optimizer: Optimizer) -> bool:
+def _heeds_found_inf(optimizer: Optimizer, flag: Tensor) -> bool:
     groups = optimizer.param_groups
     if type(optimizer) not in (Adam, AdamW, Adagrad, SGD) or not all(group["fused"] for group in groups):
+        return False
+    # For offloaded weights, torch would read its host copy of the flag before that has arrived.
+    if not flag.is_cpu and any(each.is_cpu for each in parameters_in(groups)):
         return False
     # Fused SGD makes its momentum in uninitialised memory, and would keep that if it skipped its first step.
     with_momentum = (each for group in groups if group.get("momentum") for each in group["params"])

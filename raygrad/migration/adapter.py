@@ -2,13 +2,13 @@
 
 import abc
 import dataclasses
-import inspect
 import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
+from raygrad.arguments import taken_by
 from raygrad.migration.factors import Factors
 
 Group = Mapping[str, Any]
@@ -116,7 +116,7 @@ class Adapter(abc.ABC):
 
     def arguments(self) -> dict[str, Any]:
         """The constructor's arguments, with a migration's defaults."""
-        parameters = list(inspect.signature(self.optimizer_class).parameters.values())[1:]
+        parameters = list(taken_by(self.optimizer_class).values())[1:]
         return {each.name: each.default for each in parameters if each.default is not each.empty} | dict(self.defaults)
 
 

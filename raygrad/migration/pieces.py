@@ -133,4 +133,5 @@ def put(tensor: torch.Tensor, first: int, values: torch.Tensor) -> None:
     if tensor.is_contiguous():
         tensor.view(-1)[first : first + len(values)] = values
     else:
-        tensor.put_(torch.arange(first, first + len(values), device=tensor.device), values)
+        places = torch.arange(first, first + len(values), device=tensor.device)
+        tensor[torch.unravel_index(places, tensor.shape)] = values  # `put_` is refused in deterministic mode

@@ -89,7 +89,7 @@ class _Saved:
         local(tensor.detach()).copy_(self._values)
 
     def whole(self) -> torch.Tensor:
-        return self._values if self._layout is None else self.rebuilt().full_tensor().cpu()
+        return self._values if self._layout is None else self._spread().full_tensor().cpu()
 
     def replace(self, whole: torch.Tensor) -> None:
         self.shape = whole.shape
@@ -100,13 +100,15 @@ class _Saved:
         self._values = local(whole.detach()).to("cpu", copy=True)
 
     def rebuilt(self) -> Any:
-        values = self._values.to(self._device, copy=True)
-        if self._layout is None:
-            return values
+        return (self._values if self._layout is None else self._spread()).to(self._device, copy=True)
+
+    def _spread(self) -> Any:
+        """On the mesh's device, where an offloaded tensor is not."""
         from torch.distributed.tensor import DTensor
 
+        assert self._layout is not None
         mesh, placements, stride = self._layout
-        return DTensor.from_local(values, mesh, placements, shape=self.shape, stride=stride)
+        return DTensor.from_local(self._values, mesh, placements, shape=self.shape, stride=stride)
 
 
 def _is_writable(buffer: torch.Tensor) -> bool:

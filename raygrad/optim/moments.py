@@ -34,6 +34,7 @@ class Moments:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._stamp: object = None
+        self._families: dict[Family, list[Piece]] = {}
         self.states: dict[Family, AdamState] = {}
         self.views: dict[int, Views] = {}
 
@@ -43,14 +44,17 @@ class Moments:
         shard = self._shard
         if self._stamp is shard.stamp:
             return False
-        counts = self.steps() if self.states else torch.zeros(0)
         families: dict[Family, list[Piece]] = {}
         for segment in shard.segments:
             families.setdefault((segment.device, segment.buffer_dtype), []).extend(segment.pieces)
-        self.states, self.views, self._stamp = {}, {}, shard.stamp
-        for (device, dtype), pieces in families.items():
+        counts = self.steps() if self.states else torch.zeros(0)
+        self._stamp = shard.stamp
+        if families == self._families and len(counts) == len(shard.parameters):
+            return False  # the weights have only moved within their device, as an RNN's may on every step
+        self.states, self.views, self._families = {}, {}, families
+        for (device, dtype), members in families.items():
             # On a GPU, odd sizes go last so that the others are aligned.
-            pieces.sort(key=lambda piece: (piece.weights.is_cuda and piece.shape.numel() % 4 > 0, piece.index))
+            pieces = sorted(members, key=lambda one: (one.weights.is_cuda and one.shape.numel() % 4 > 0, one.index))
             sizes = [piece.shape.numel() for piece in pieces]
             state = self.states[device, dtype] = AdamState.new(sum(sizes), len(shard.parameters), dtype, device)
             state.step[: len(counts)] = counts
@@ -59,7 +63,7 @@ class Moments:
         return True
 
     def clear(self) -> None:
-        self._stamp, self.states, self.views = None, {}, {}
+        self._stamp, self._families, self.states, self.views = None, {}, {}, {}
 
     def steps(self) -> Tensor:
         """For each parameter. A family's own count is the truth for its members, and the others' follow it."""

@@ -1,6 +1,5 @@
 """Which optimizer classes can be run on pieces of their parameters, and which parameters must stay whole."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from raygrad.arguments import taken_by
 from raygrad.errors import ConfigurationError
 from raygrad.stats.local import is_dtensor
 from raygrad.torch_private import is_fsdp_flattened
@@ -65,7 +65,7 @@ def rule_for(optimizer_class: type[Optimizer]) -> Rule:
 
 def arguments_of(optimizer_class: type[Optimizer], defaults: dict[str, Any]) -> dict[str, Any]:
     """`defaults` may hold more than the constructor takes: AdamW's has decoupled_weight_decay."""
-    accepted = inspect.signature(optimizer_class).parameters
+    accepted = taken_by(optimizer_class)
     return {key: value for key, value in defaults.items() if key in accepted}
 
 

@@ -37,6 +37,8 @@ class Tap:
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
+        # Or a cycle keeps the owner's CUDA events, and a forked loader worker that collects them is aborted.
+        self._on_end = lambda: None
         self.close()
 
     def open(self, at_once: bool) -> None:

@@ -13,6 +13,7 @@ from torch.autograd import gradcheck, gradgradcheck
 
 from raygrad import ConfigurationError, GradientCheckConfig, GradientChecker
 from tests.checking.planted import FAULTS, SquaredError, mix
+from tests.device import DEVICE
 
 CHECKER = GradientChecker()
 
@@ -247,3 +248,15 @@ def test_a_random_function_that_changes_its_input_leaves_no_trace():
 def test_bad_input_is_refused(call, words):
     with pytest.raises(ConfigurationError, match=words):
         call()
+
+
+def test_a_function_is_checked_without_tf32_and_the_setting_comes_back():
+    kernel, seen = torch.randn(16, 16, 3, 3, device=DEVICE), set()
+    before = torch.backends.cudnn.conv.fp32_precision
+
+    def convolved(x):
+        seen.add(torch.backends.cudnn.conv.fp32_precision)
+        return torch.conv2d(x, kernel).tanh().sum()
+
+    assert GradientChecker().check_scalar_function(convolved, 0.1 * torch.randn(2, 16, 4, 4, device=DEVICE)).passed
+    assert (seen, torch.backends.cudnn.conv.fp32_precision) == ({"ieee"}, before)

@@ -24,6 +24,7 @@ from tests.checking.planted import (
     kinky,
     loss_on_a_batch,
 )
+from tests.device import DEVICE
 
 MIDDLE = "blocks.1.middle"
 
@@ -166,6 +167,24 @@ def test_a_scripted_layer():
     weight = scripted.weight
     assert check_between(nn.Sequential(scripted, nn.Dropout())).passed
     assert (scripted.weight is weight, scripted.training, scripted.num_batches_tracked) == (True, True, 0)
+
+
+class Moving(nn.Linear):
+    """As an RNN that calls flatten_parameters() on cuDNN."""
+
+    def forward(self, x):
+        self.weight.data = self.weight.data.clone()
+        return super().forward(x)
+
+
+def test_weights_that_each_pass_moves_are_still_checked():
+    assert check_between(Moving(8, 8)).passed
+    assert "1.0.weight" in check_between(nn.Sequential(Moving(8, 8), Apply(with_gradient_times(1.01)))).failures
+
+
+def test_an_lstm_may_flatten_its_weights_in_each_pass():
+    lstm, data = nn.LSTM(6, 4).to(DEVICE), torch.randn(4, 2, 6, device=DEVICE)
+    assert check(lstm, lambda lstm: lstm.flatten_parameters() or lstm(data)[0].square().mean()).passed
 
 
 def test_a_kernel_that_is_coarser_inside_than_its_dtype():

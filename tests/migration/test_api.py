@@ -374,3 +374,14 @@ def test_a_users_own_kind_needs_one_adapter(monkeypatch, source):
         assert model(batch(99)) < loss
         optimizer, report = migrate(optimizer, kind)
         assert (report.to_kind, report.params_with_transferred_momentum) == (kind.lower(), PARAMETERS)
+
+
+def test_channels_last_weights_migrate_in_deterministic_mode():
+    model, optimizer = trained("adamw")
+    expected, _ = migrate(optimizer, "lion", model=model)
+    torch.use_deterministic_algorithms(True)
+    try:
+        actual, _ = migrate(optimizer, "lion", model=model)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_same(actual.state_dict(), expected.state_dict())

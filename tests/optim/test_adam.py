@@ -410,3 +410,14 @@ raygrad.DistributedAdam([weight], max_grad_norm=1.0).step()
 assert not {"ray", "lightning", "pytorch_lightning"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_weights_that_move_within_their_device_keep_their_moments_where_they_are():
+    ours, reference = pair()
+    step_both(ours, reference, [0])
+    moments = ours.adam_state.m
+    for parameter in parameters_of(ours):
+        parameter.data = parameter.data.clone()
+    step_both(ours, reference, [1, 2])
+    assert ours.adam_state.m is moments
+    assert_same(ours, reference)
