@@ -20,6 +20,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def forkserver():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["lightning", "pytorch_lightning", "numba", "pandas", "pytest", "hypothesis"])
+    return context
+
+
 def _serve(rank, world_size, port, backend, pipe):
     # With these set, a Trainer in this process joins the group instead of starting ranks of its own.
     os.environ.update(
@@ -62,8 +68,7 @@ class Ranks:
 
     def _start(self):
         # Forked ranks share one import. The pool of two keeps what they lack: hashes and addresses that differ by rank.
-        context, port = multiprocessing.get_context("spawn" if self.world_size == 2 else "forkserver"), free_port()
-        context.set_forkserver_preload(["lightning", "pytorch_lightning", "numba", "pandas", "pytest", "hypothesis"])
+        context, port = multiprocessing.get_context("spawn") if self.world_size == 2 else forkserver(), free_port()
         for rank in range(self.world_size):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(rank, self.world_size, port, self._backend, theirs))

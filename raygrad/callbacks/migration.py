@@ -205,8 +205,11 @@ class OptimizerMigration(RunCallback):
         self._runner, self._mailbox = None, Mailbox(Voters())
 
     def __getstate__(self) -> dict[str, Any]:
-        idle = {"_runner": None, "_mailbox": Mailbox[Any](Voters()), "_resumer": Resumer(self._from_kind)}
-        return super().__getstate__() | idle
+        return super().__getstate__() | dict.fromkeys(("_runner", "_mailbox", "_resumer"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._mailbox, self._resumer = Mailbox(Voters()), Resumer(self._from_kind)
 
     def _receive(self, order: MigrationOrder) -> None:
         if order.id in self._agenda.done:  # asked again after a restart

@@ -87,6 +87,7 @@ class ShardedOptimizer(Optimizer):
         self.exchange = Exchange(self.shard, average_gradients, gradient_dtype)
         self._inner = optimizer_class([{"params": []}], **defaults)
         self._consolidated: list[State] = []
+        self._pickled: list[State] = []
         scaling.silence_scaler_warning()
 
     @property
@@ -131,6 +132,7 @@ class ShardedOptimizer(Optimizer):
     @torch.no_grad()
     def _take_step(self, scaler: torch.amp.GradScaler | None) -> None:
         self._consolidated.clear()
+        self._pickled.clear()
         gradients = self.exchange.current
         if gradients is None or gradients.is_spent:
             gradients = self.collect_gradients()
@@ -279,7 +281,9 @@ class ShardedOptimizer(Optimizer):
             warnings.warn(
                 "Pickling a sharded optimizer keeps only this rank's shard. Save its state_dict().", stacklevel=2
             )
-        return self._own_state()
+        # multiprocessing sends a tensor's shared memory only after pickling, so the copy must last until the next step.
+        self._pickled[:] = [self._own_state()]
+        return self._pickled[0]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedOptimizer":
         twin = memo[id(self)] = object.__new__(type(self))

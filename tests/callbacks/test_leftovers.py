@@ -1,8 +1,6 @@
 """What the callbacks leave in a Trainer: during a fit nothing that stops a copy, and after it nothing of the device."""
 
 import gc
-import pickle
-from multiprocessing.reduction import ForkingPickler
 
 import lightning as L
 import pytest
@@ -13,7 +11,7 @@ from raygrad.guard.verdict import Verdict
 from raygrad.probes.stopwatch import Stopwatch
 from raygrad.probes.transfer import Measurement
 from tests.callbacks import toy
-from tests.device import DEVICE
+from tests.ranks import forkserver
 
 
 def every_callback():
@@ -28,8 +26,10 @@ class SendsTheTrainer(L.Callback):
     sent = 0
 
     def on_train_epoch_start(self, trainer, _):
-        copy = pickle.loads((ForkingPickler if DEVICE == "cpu" else pickle).dumps(trainer))
-        self.sent += copy.global_step == trainer.global_step
+        worker = forkserver().Process(target=id, args=[trainer])
+        worker.start()
+        worker.join()
+        self.sent += worker.exitcode == 0
 
 
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, raygrad.DistributedAdamW])
