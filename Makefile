@@ -22,11 +22,6 @@ bench: $(patsubst benchmarks/bench_%.py,bench-%,$(wildcard benchmarks/bench_*.py
 bench-%: .venv/.bench
 	$(BIN)/python -m benchmarks.bench_$*
 
-bench-statistics: .venv/.bench
-	$(BIN)/python -m benchmarks.bench_statistics
-	NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+f16c,+fma ATEN_CPU_CAPABILITY=avx2 \
-		$(BIN)/python -m benchmarks.bench_statistics inputs
-
 bench-migration_quality: .venv/.bench
 	$(BIN)/python -m benchmarks.bench_migration_quality --seed 0
 	$(BIN)/python -m benchmarks.bench_migration_quality --seed 2
